@@ -1,0 +1,1 @@
+"""The stores that coordinator ships with, one module or folder each."""

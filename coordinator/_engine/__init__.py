@@ -1,0 +1,1 @@
+"""The engine: one lease, its elections, and the records that they keep."""

@@ -1,0 +1,1 @@
+"""Leader-only tasks: claim a slot, run it, record how it ended."""
