@@ -1,0 +1,69 @@
+"""Real servers, each started on first use and shared. A test that harms one starts its own."""
+
+import os
+import secrets
+
+import psycopg
+import pytest
+
+from coordinator._lab import Etcd, Postgres, Redis, Sandbox, ZooKeeper
+
+STORES = ["sqlite", "etcd", "zookeeper", "postgresql", "redis"]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_settings_from_the_shell():
+    """A developer's COORDINATOR_URL must never aim a test at a real store."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("COORDINATOR_", "ETCDCTL_")):
+                patch.delenv(name)
+        yield
+
+
+def _shared(name, make):
+    @pytest.fixture(scope="session", name=name)
+    def fixture():
+        with make() as server:
+            yield server
+
+    return fixture
+
+
+_etcd = _shared("etcd", Etcd)
+_etcd_cluster = _shared("etcd_cluster", lambda: Etcd(3))
+_zookeeper = _shared("zookeeper", ZooKeeper)
+_zookeeper_cluster = _shared("zookeeper_cluster", lambda: ZooKeeper(3))
+_postgresql = _shared("postgresql", Postgres)
+_redis = _shared("redis", Redis)
+
+
+@pytest.fixture
+def namespace():
+    return f"test-{secrets.token_hex(6)}"
+
+
+@pytest.fixture
+def sandbox():
+    with Sandbox() as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def database(postgresql):
+    """The URL of an empty PostgreSQL database."""
+    name = f"test_{secrets.token_hex(6)}"
+    with psycopg.connect(postgresql.database_url(), autocommit=True) as admin:
+        admin.execute(f"CREATE DATABASE {name}")
+        yield postgresql.database_url(name)
+        admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture(params=STORES)
+def store(request, namespace, tmp_path):
+    """The URL of an empty namespace, on each store in turn."""
+    if request.param == "memory":
+        return f"memory://{namespace}"
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/store.db?namespace={namespace}"
+    return request.getfixturevalue(request.param).url(namespace)
