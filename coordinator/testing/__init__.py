@@ -1,0 +1,1 @@
+"""Test your own failover in milliseconds."""

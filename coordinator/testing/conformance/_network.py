@@ -1,0 +1,162 @@
+"""How a back end fails, seen through a relay that stands for the network."""
+
+import asyncio
+import contextlib
+import time
+
+import pytest
+
+from coordinator._errors import Unavailable
+from coordinator._lab.relay import Relay
+from coordinator.backend import Address, Backend, LeaseLost, Queue, Write
+from coordinator.testing.conformance._bench import (
+    LONG,
+    PATIENCE,
+    SHORT,
+    Bench,
+    Watcher,
+    case,
+    join,
+    open_url,
+    put,
+    until,
+)
+
+
+def _relayed(bench: Bench) -> tuple[Backend, Relay]:
+    url = bench.store(bench.namespace)
+    assert isinstance(url, str), "NetworkConformance needs store_at to give URLs"
+    endpoints = Address.parse(url).endpoints(0)
+    relay = bench.cleanup.enter_context(Relay(*((each.host, each.port) for each in endpoints)))
+    hosts = ",".join(map(str, endpoints))
+    assert hosts in url, "NetworkConformance needs each host's port in the URL"
+    backend = open_url(url.replace(hosts, ",".join(f"127.0.0.1:{p}" for p in relay.ports), 1))
+    bench.cleanup.push_async_callback(backend.close)
+    bench.cleanup.callback(relay.heal)
+    return backend, relay
+
+
+async def _recovered(backend: Backend) -> None:
+    await until(lambda: backend.get(["f/k"]), "the back end to reconnect")
+
+
+class Network:
+    @case
+    async def test_the_constructor_does_no_io(self, bench: Bench) -> None:
+        backend, relay = _relayed(bench)
+        relay.cut()
+        await bench.connect().elections()
+        assert relay.hindered == 0
+        await backend.close()
+
+    @case
+    async def test_a_refused_connection_is_unavailable_and_named(self, bench: Bench) -> None:
+        backend, relay = _relayed(bench)
+        relay.refuse()
+        named = "|".join(map(str, relay.ports))
+        for call in (backend.elections, lambda: backend.grant(SHORT), lambda: backend.get(["f/k"])):
+            with pytest.raises(Unavailable, match=named):
+                await asyncio.wait_for(call(), PATIENCE)
+        relay.heal()
+        await _recovered(backend)
+
+    @case
+    async def test_a_silent_store_blocks_neither_cancelling_nor_closing(self, bench: Bench) -> None:
+        backend, relay = _relayed(bench)
+        lease = await backend.grant(LONG)
+        ticket = await join(backend, lease)
+        await Watcher(backend, ticket).woken()
+        relay.cut()
+        began = time.monotonic()
+        calls = (
+            backend.renew(lease),
+            backend.places([ticket]),
+            backend.queue("e"),
+            backend.get(["f/k"]),
+            backend.commit([Write("f/k", b"v", None)], [ticket]),
+        )
+        ends = await asyncio.gather(
+            *(asyncio.wait_for(call, 0.3) for call in calls), return_exceptions=True
+        )
+        assert all(isinstance(end, TimeoutError | Unavailable) for end in ends), ends
+        await backend.close()
+        assert time.monotonic() - began < LONG / 3
+
+    @case
+    async def test_a_lease_expires_behind_a_partition_and_not_early(self, bench: Bench) -> None:
+        backend, relay = _relayed(bench)
+        onlooker = bench.connect()
+        await onlooker.elections()
+        lease = await backend.grant(SHORT)
+        old = await join(backend, lease)
+        promised = time.monotonic() + lease.ttl - lease.slack
+        await backend.renew(lease)
+        relay.cut()
+        await Watcher(onlooker, old).sees(lambda: onlooker.places([old]), [None])
+        assert time.monotonic() >= promised
+        relay.heal()
+
+        async def lost() -> bool:
+            with pytest.raises(LeaseLost):
+                await backend.renew(lease)
+            return True
+
+        await until(lost, "the holder to hear that its lease is lost")
+        assert await onlooker.queue("e") == []
+        await _recovered(backend)
+        assert (await join(backend, await backend.grant(LONG))).token > old.token
+
+    @case
+    async def test_a_lease_and_a_watch_outlive_a_reconnect(self, bench: Bench) -> None:
+        backend, relay = _relayed(bench)
+        lease = await backend.grant(LONG)
+        ticket = await join(backend, lease)
+        watcher, writer = Watcher(backend, "f/k"), bench.connect()
+        await watcher.woken()
+        relay.refuse()
+        record = await put(writer, "f/k", b"unseen")
+        relay.heal()
+        await watcher.sees(lambda: backend.get(["f/k"]), [record])
+        record = await put(writer, "f/k", b"later", record)
+        await watcher.sees(lambda: backend.get(["f/k"]), [record])
+
+        async def renewed() -> bool:
+            await backend.renew(lease)
+            return await backend.queue("e") == [ticket]
+
+        await until(renewed, "a renewal after the reconnect")
+
+    @case
+    async def test_a_lost_reply_is_never_taken_for_a_refusal(self, bench: Bench) -> None:
+        backend, relay = _relayed(bench)
+        await put(backend, "f/first", b"v")
+        relay.drop_next_reply(to=b"lost-reply")
+        with contextlib.suppress(Unavailable):
+            assert await backend.commit([Write("f/lost-reply", b"v", None)], []) is not None
+        assert relay.dropped
+        await _recovered(backend)
+
+    @case
+    async def test_a_join_whose_reply_was_lost_leaves_one_ticket(self, bench: Bench) -> None:
+        backend, relay = _relayed(bench)
+        lease = await backend.grant(LONG)
+        relay.drop_next_reply(to=b"lost-reply")
+        await until(lambda: join(backend, lease, value=b"lost-reply"), "the join")
+        assert relay.dropped
+        assert await bench.connect().queue("e") == [await join(backend, lease)]
+
+    @case
+    async def test_idle_watches_cost_no_requests_of_their_own(self, bench: Bench) -> None:
+        backend, relay = _relayed(bench)
+        await Watcher(backend, "f/k").woken()
+        watchers = [Watcher(backend, t) for n in range(50) for t in (f"f/{n}", Queue(f"e{n}"))]
+        for watcher in watchers:
+            await watcher.woken()
+        relay.delay(0.02)
+
+        async def quiet() -> bool:
+            before = relay.hindered
+            await asyncio.sleep(1.5)
+            return relay.hindered - before < len(watchers)
+
+        await until(quiet, "the connection to fall quiet")
