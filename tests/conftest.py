@@ -3,7 +3,6 @@
 import os
 import secrets
 
-import psycopg
 import pytest
 
 from coordinator._lab import Etcd, Postgres, Redis, Sandbox, ZooKeeper
@@ -52,6 +51,8 @@ def sandbox():
 @pytest.fixture
 def database(postgresql):
     """The URL of an empty PostgreSQL database."""
+    import psycopg  # not installed in the environment that tests etcd3
+
     name = f"test_{secrets.token_hex(6)}"
     with psycopg.connect(postgresql.database_url(), autocommit=True) as admin:
         admin.execute(f"CREATE DATABASE {name}")
