@@ -9,7 +9,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -43,16 +44,26 @@ def find_program(name: str, package: str, *folders: Path) -> str:
     raise missing(f"the program {name!r}", package)
 
 
-class Sandbox:
-    """Closing it ends its processes and removes its folder. So does `kill -9` of its owner."""
+@dataclass(frozen=True, slots=True, repr=False)
+class Errand:
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    """Added to our own. Secrets go here."""
 
-    def __init__(self) -> None:
+
+class Sandbox:
+    """Closing it ends its processes and removes its folder. So does `kill -9` of its owner,
+    and then `if_orphaned` is run, to clear up whatever lies outside."""
+
+    def __init__(self, *, if_orphaned: Errand | None = None) -> None:
+        errand = if_orphaned or Errand([], {})
         self.folder = Path(tempfile.mkdtemp(prefix="coordinator-lab-"))
         self._reservations: list[socket.socket] = []
         self._processes: list[subprocess.Popen[Any]] = []
         script = Path(__file__).with_name("keeper.py")
         self._keeper = subprocess.Popen(
-            [sys.executable, "-I", "-S", script, str(os.getpid()), self.folder],
+            [sys.executable, "-I", "-S", script, str(os.getpid()), self.folder, *errand.command],
+            env={**os.environ, **errand.environment},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

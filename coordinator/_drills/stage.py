@@ -1,0 +1,119 @@
+"""Where a drill is played: the store, the candidates, and the means to harm them."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import Protocol
+
+from coordinator._lab.relay import Direction
+
+NODES = ("a", "b", "c")
+ELECTION = "bank"
+BRIEF = "COORDINATOR_DRILL"
+CANDIDATE = ("-P", "-m", "coordinator._drills.candidate")
+"""Python's arguments for a candidate, which finds its `Brief` in the variable named by BRIEF."""
+
+
+class Need(Enum):
+    """What a scenario may ask of a stage, besides starting, ending and freezing candidates."""
+
+    CUT = auto()
+    ONE_WAY_CUT = auto()
+    DELAY = auto()
+    OWN_STORE = auto()
+    THREE_MEMBERS = auto()
+    POSTGRES_BANK = auto()
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Brief:
+    """All that a candidate is told, with URLs and paths as that candidate sees them."""
+
+    node: str
+    url: str
+    bank: str
+    folder: str
+    ttl: float
+    fenced: bool
+
+    def environment(self) -> dict[str, str]:
+        return {BRIEF: json.dumps(asdict(self))}
+
+
+class StoreMember(Protocol):
+    @property
+    def running(self) -> bool: ...
+
+    def kill(self) -> None: ...
+
+
+class Store(Protocol):
+    @property
+    def members(self) -> Sequence[StoreMember]: ...
+
+    def leader(self) -> StoreMember: ...
+
+    def start(self) -> None:
+        """Start whichever members are down, and wait until all serve."""
+
+
+class Stage(AbstractContextManager["Stage"], ABC):
+    """The constructor does no I/O. Entering starts the store; leaving removes every trace.
+
+    A fault is in force when its method returns. Candidates must share the drill's monotonic clock.
+    """
+
+    backend: str
+    lacks: Mapping[Need, str]
+    """What this stage cannot offer, each with the reason and what to do instead."""
+
+    # The rest is known once entered, and is as the drill's own process sees it.
+    url: str
+    """The store, in a namespace that only this drill uses."""
+    bank: str
+    """An empty database."""
+    folder: Path
+    """An empty folder, which candidates read and write too."""
+    store: Store
+    """Only with `Need.OWN_STORE`."""
+
+    @abstractmethod
+    def launch(self, node: str, ttl: float, fenced: bool) -> None:
+        """Start the candidate, for the first time or again."""
+
+    @abstractmethod
+    def exit_status(self, node: str) -> int | None:
+        """None while it runs."""
+
+    @abstractmethod
+    def log(self, node: str) -> str:
+        """What it has written to standard error."""
+
+    @abstractmethod
+    def terminate(self, node: str) -> None:
+        """Send SIGTERM, without waiting."""
+
+    @abstractmethod
+    def kill(self, node: str) -> None: ...
+
+    @abstractmethod
+    def freeze(self, node: str) -> None: ...
+
+    @abstractmethod
+    def thaw(self, node: str) -> None: ...
+
+    @abstractmethod
+    def cut(self, node: str, direction: Direction) -> None:
+        """Silently part it from the store, but not from the bank."""
+
+    def delay(self, node: str, seconds: float) -> None:
+        """Only with `Need.DELAY`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def heal(self, node: str) -> bool:
+        """End a cut or a delay, and say whether it was really in the candidate's way."""
