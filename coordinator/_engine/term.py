@@ -43,6 +43,8 @@ class TermState:
     """Tells the election, from any thread, that `ended` has been set."""
     ended: str | None = None
     """Why the term is over. Set once."""
+    began: int = 0
+    """By the wall clock, in ms. For the record only."""
 
     @property
     def active(self) -> bool:
@@ -50,10 +52,13 @@ class TermState:
 
     def check(self) -> None:
         if not self.active:
-            raise NotLeader(
-                f"term {self.stamp.token} of election {self.stamp.election!r} is over "
-                f"({self.ended or 'lease lapsed'}): stop this work"
-            )
+            raise self.over()
+
+    def over(self) -> NotLeader:
+        return NotLeader(
+            f"term {self.stamp.token} of election {self.stamp.election!r} is over "
+            f"({self.ended or 'lease lapsed'}): stop this work"
+        )
 
     def end(self, reason: str) -> None:
         if self.ended is None:

@@ -1,0 +1,145 @@
+"""Due times, as a pure function of the schedule. All times are milliseconds since the epoch."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, tzinfo
+from itertools import islice, takewhile
+from typing import TypeAlias
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from cronsim import CronSim, CronSimError
+
+from coordinator._errors import ConfigError
+from coordinator._model import Duration, seconds, to_datetime, to_ms
+
+MIN_INTERVAL_MS = 10
+MAX_EXPRESSION = 1000
+MAX_COUNTED = 1000
+
+NICKNAMES = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * 0",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
+
+
+def zone(name: str) -> tzinfo:
+    if name in ("UTC", "utc"):
+        return UTC
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError, TypeError):
+        raise ConfigError(
+            f"unknown time zone {name!r:.200}: use an IANA name such as 'Europe/Rome' or 'UTC', "
+            "with its capitals (and install tzdata if the host has no zones)"
+        ) from None
+
+
+@dataclass(frozen=True, slots=True)
+class Every:
+    """Multiples of an interval since the epoch, so that nodes agree and restarts shift nothing."""
+
+    interval: int
+
+    @classmethod
+    def parse(cls, every: Duration) -> "Every":
+        interval = round(seconds(every, "interval") * 1000)
+        if interval < MIN_INTERVAL_MS:
+            raise ConfigError(f"interval {every!r} is too short: use {MIN_INTERVAL_MS}ms or more")
+        return cls(interval)
+
+    def __str__(self) -> str:
+        whole, rest = divmod(self.interval, 1000)
+        return f"every {self.interval}ms" if rest else f"every {whole}s"
+
+    def after(self, moment: int) -> int | None:
+        return (moment // self.interval + 1) * self.interval
+
+    def latest(self, moment: int, back: int = 1) -> int | None:
+        """The newest slot at or before `moment`, or the one that is `back` from the end."""
+        return (moment // self.interval - back + 1) * self.interval
+
+    def count(self, first: int, last: int) -> int | None:
+        return (last - first) // self.interval + 1
+
+
+@dataclass(frozen=True, slots=True)
+class Cron:
+    """Five fields in a time zone, read as Debian's cron reads them."""
+
+    expression: str
+    tz: tzinfo
+
+    @classmethod
+    def parse(cls, expression: str, tz: str = "UTC") -> "Cron":
+        text = " ".join(str(expression).lower().split())
+        text = NICKNAMES.get(text, text).replace("?", "*")
+        try:
+            if len(text) > MAX_EXPRESSION or len(text.split()) != 5:
+                raise CronSimError(f"expected 5 fields, in {MAX_EXPRESSION} characters at most")
+            next(CronSim(text, to_datetime(0)))
+        except (CronSimError, ValueError, StopIteration) as error:
+            raise ConfigError(
+                f"bad cron expression {expression!r:.200} ({str(error) or 'it never fires'}): "
+                "write 'minute hour day month weekday', such as '*/5 * * * *', or '@daily'"
+            ) from None
+        return cls(text, zone(tz))
+
+    def __str__(self) -> str:
+        return f"cron {self.expression} {self.tz}"
+
+    def slots(self, moment: int) -> Iterator[int]:
+        """Every slot after `moment`, in order."""
+        for found in CronSim(self.expression, to_datetime(moment).astimezone(self.tz)):
+            # Started in the repeated autumn hour, cronsim returns times that have passed.
+            if (slot := to_ms(found)) > moment:
+                moment = slot
+                yield slot
+
+    def after(self, moment: int) -> int | None:
+        return next(self.slots(moment), None)
+
+    def latest(self, moment: int, back: int = 1) -> int | None:
+        """The newest slot at or before `moment`, or the one that is `back` from the end."""
+        # Going backwards only finds a place to start. `slots` alone says what is a slot, so that
+        # the two directions cannot disagree about a change of clocks.
+        local = to_datetime(moment).astimezone(self.tz)
+        start = moment
+        for found in islice(CronSim(self.expression, local, reverse=True), back + 2):
+            start = min(start, to_ms(found) - 1)
+        newest = deque(takewhile(lambda slot: slot <= moment, self.slots(start)), back)
+        return newest[0] if newest else None
+
+    def count(self, first: int, last: int) -> int | None:
+        """How many slots a range holds, or None if they are too many to count."""
+        inside = takewhile(lambda slot: slot <= last, self.slots(first - 1))
+        count = sum(1 for _ in islice(inside, MAX_COUNTED + 1))
+        return count if count <= MAX_COUNTED else None
+
+
+@dataclass(frozen=True, slots=True)
+class EachTerm:
+    """No due times: one run as each term begins, for a crontab's `@reboot`."""
+
+    def __str__(self) -> str:
+        return "each term"
+
+    def after(self, moment: int) -> int | None:
+        return None
+
+
+Schedule: TypeAlias = Every | Cron | EachTerm
+
+
+def parse_schedule(every: Duration | None, cron: str | None, tz: str) -> Every | Cron:
+    if cron is not None and every is None:
+        return Cron.parse(cron, tz)
+    if every is not None and cron is None:
+        zone(tz)
+        return Every.parse(every)
+    raise ConfigError("give one schedule: either every (such as '5m') or cron ('*/5 * * * *')")

@@ -1,0 +1,37 @@
+"""Where each kind of record lives, within a namespace."""
+
+PROBE = "probe/request"
+PROBE_REPLIES = "probe-replies"
+CONTROLS = "control"
+TERMS = "terms"
+SHARED_STATE = "state"
+MEMBERS = "@nodes"
+"""Ends the name of the queue in which the nodes that take a set of shards stand."""
+
+
+def control(election: str) -> str:
+    return f"{CONTROLS}/{election}"
+
+
+def terms(election: str) -> str:
+    return f"{TERMS}/{election}"
+
+
+def term_state(election: str) -> str:
+    return f"term-state/{election}"
+
+
+def shards(name: str) -> str:
+    return f"shards/{name}"
+
+
+def ledgers(election: str) -> str:
+    return f"tasks/{election}"
+
+
+def pages(election: str, task: str) -> str:
+    return f"runs/{election}/{task}"
+
+
+def definitions(election: str) -> str:
+    return f"definitions/{election}"

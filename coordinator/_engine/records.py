@@ -1,0 +1,145 @@
+"""JSON documents in the store, and compare-and-sets that survive a lost reply."""
+
+import asyncio
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from coordinator._engine.background import backoff
+from coordinator._engine.store import Store
+from coordinator._errors import ConfigError, NotLeader, Unavailable
+from coordinator.backend import Guard, Record, Ticket, Write
+
+FORMAT = 1
+MAX_WRITERS = 16
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class OutcomeUnknown(Unavailable):
+    """A reply was lost, and later changes to the record have erased the evidence."""
+
+
+class TicketGone(NotLeader):
+    """The store refused a write, because the ticket that guards it has been removed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Doc:
+    """A record as it was read. The envelope around `body` is this module's."""
+
+    key: str
+    record: Record | None
+    body: Any
+    """A JSON object, empty if the record is missing. Writers keep the fields they do not know."""
+    envelope: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, key: str, record: Record | None) -> "Doc":
+        if record is None:
+            return cls(key, None, {}, {})
+        try:
+            envelope = json.loads(record.value)
+            if envelope["format"] <= FORMAT:
+                return cls(key, record, envelope.pop("body"), envelope)
+        except (ValueError, TypeError, KeyError):
+            raise ConfigError(
+                f"record {key!r} in the store was not written by coordinator: delete it, or "
+                "use a namespace that nothing else writes to"
+            ) from None
+        raise ConfigError(
+            f"record {key!r} has format {envelope['format']}, and this release reads up to "
+            f"{FORMAT}: upgrade coordinator on this node"
+        )
+
+
+class Records:
+    """Every method retries until the store answers, so callers bound them.
+
+    A record lists its last few writers with the number of each one's last write, newest last.
+    We have one write in flight to a key at a time, so that list tells whether it landed.
+    """
+
+    def __init__(self, store: Store, writer: str) -> None:
+        self._store = store
+        self._writer = writer[:12]
+        self._writes = 0
+        self._in_flight: dict[str, asyncio.Event] = {}
+
+    async def get(self, key: str) -> Doc:
+        return Doc.of(key, await self._store.retry(lambda: self._store.get(key)))
+
+    async def read(self, folder: str) -> list[Doc]:
+        store = self._store
+        records = await store.retry(lambda: store.attempt(store.backend.read(folder)))
+        return [Doc.of(record.key, record) for record in records]
+
+    async def edit(
+        self, key: str, change: Callable[[Any], Any], ticket: Ticket | None = None
+    ) -> Doc:
+        """Store `change(body)`, or delete the record if that is None. It must be idempotent."""
+        while True:
+            doc = await self.get(key)
+            body = change(doc.body)
+            if (doc.record is None) if body is None else (doc.record and body is doc.body):
+                return doc
+            try:
+                if written := await self.swap(doc, body, [ticket] if ticket else []):
+                    return written
+            except OutcomeUnknown:
+                continue
+            if ticket:
+                await self.confirm(ticket)
+
+    async def confirm(self, ticket: Ticket) -> None:
+        if await self._store.retry(lambda: self._store.place(ticket)) is None:
+            raise TicketGone(f"the ticket in election {ticket.election!r} is gone")
+
+    async def swap(self, doc: Doc, body: Any, guards: Sequence[Guard] = ()) -> Doc | None:
+        """Replace `doc` at most once. None means that this write has not landed and never will."""
+        while busy := self._in_flight.get(doc.key):
+            await busy.wait()
+        done = self._in_flight[doc.key] = asyncio.Event()
+        try:
+            return await self._swap(doc, body, guards)
+        finally:
+            del self._in_flight[doc.key]
+            done.set()
+
+    async def _swap(self, doc: Doc, body: Any, guards: Sequence[Guard]) -> Doc | None:
+        self._writes += 1
+        mark = f"{self._writer}.{self._writes}"
+        earlier = doc.envelope.get("writers", [])
+        writers = [other for other in earlier if not other.startswith(self._writer)]
+        envelope = {"format": FORMAT, "born": mark, **doc.envelope}
+        envelope["writers"] = [*writers[1 - MAX_WRITERS :], mark]
+        value = None if body is None else _encode({**envelope, "body": body}).encode()
+        write = Write(doc.key, value, doc.record)
+
+        # Sending it again is safe, since the version that it replaces never recurs.
+        pauses, unsure = backoff(self._store.longest_pause), False
+        while True:
+            try:
+                records = await self._store.commit([write], guards)
+                break
+            except Unavailable:
+                unsure = True
+                await asyncio.sleep(next(pauses))
+        if records is not None:
+            return Doc(doc.key, records[0], body, envelope) if value else Doc.of(doc.key, None)
+        if not unsure:
+            return None
+
+        fresh = await self.get(doc.key)
+        writers = fresh.envelope.get("writers", [])
+        if mark in writers:
+            return fresh
+        # The oldest marks are dropped first, so ours was not if there is room, or an older is left.
+        same_record = fresh.envelope.get("born") == envelope["born"]
+        if same_record and (len(writers) < MAX_WRITERS or not set(writers).isdisjoint(earlier)):
+            return None
+        raise OutcomeUnknown(
+            f"the reply to a write of {doc.key!r} was lost, and the record has since been deleted "
+            "or much rewritten: read it to see whether the write landed"
+        )
