@@ -84,6 +84,7 @@ def check(history: History) -> Verdict:
         for fault in history.faults
         if not fault.took_effect
     ]
+    doubts += history.doubts
     if not history.faults:
         doubts.append("no fault was injected")
     outcomes = {promise.outcome for promise in promises}

@@ -140,6 +140,8 @@ class History:
     ledger: tuple[Entry, ...] = ()
     """In the order in which each resource committed them."""
     accounts: tuple[Account, ...] = ()
+    doubts: tuple[str, ...] = ()
+    """What kept the drill from going as planned. With any, it cannot pass."""
 
     def __post_init__(self) -> None:
         if self.ttl <= 0 or any(task.every <= 0 for task in self.tasks):
