@@ -1,0 +1,262 @@
+"""The contract in etcd's terms. The keys of a namespace are:
+
+/NS/elections/NAME/LEASE    a ticket, as `etcdctl elect` lays them out
+/NS/records/FOLDER/:NAME    a record; the colon keeps a folder's own records in one range
+/NS/leases/LEASE/ERA        shuts out joins that we have given up on
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from coordinator._errors import Unavailable
+from coordinator.backend import (
+    Address,
+    Backend,
+    Change,
+    Finding,
+    Guard,
+    Join,
+    Lease,
+    LeaseLost,
+    Leave,
+    Place,
+    Queue,
+    Record,
+    Ticket,
+    Topic,
+)
+from coordinator_backends._tls import OPTIONS, Tls
+from coordinator_backends.etcd import _messages as etcd
+from coordinator_backends.etcd._cluster import Cluster
+from coordinator_backends.etcd._connection import Login
+from coordinator_backends.etcd._grpclib import GrpclibLink
+from coordinator_backends.etcd._link import Link
+from coordinator_backends.etcd._messages import under
+from coordinator_backends.etcd._watches import Span, Watches
+
+_PAGE = 2000
+
+
+class EtcdBackend(Backend):
+    def __init__(self, address: Address) -> None:
+        address.allow(*OPTIONS)
+        if "password_file" in address.options and not address.user:
+            raise address.error("password_file= needs a user; write etcd://USER@HOST")
+        tls = Tls.of(address)
+        self._attach(
+            address.namespace(in_path=True),
+            [partial(GrpclibLink, endpoint, tls) for endpoint in address.endpoints(2379)],
+            Login(address.user, address.password) if address.user else None,
+        )
+
+    def _attach(
+        self, namespace: str, members: Sequence[Callable[[], Link]], login: Login | None
+    ) -> None:
+        self.namespace = namespace
+        self._root = f"/{namespace}/".encode()
+        self._elections = self._root + b"elections/"
+        self._records = self._root + b"records/"
+        self._cluster = Cluster(members, login, self._root.decode())
+        self._watches = Watches(self._cluster)
+        self._era = 0
+        """How many joins have ended without an answer."""
+
+    async def grant(self, ttl: float) -> Lease:
+        self._cluster.patience = ttl / 8
+        reply = await self._cluster.call(etcd.GRANT, ttl=math.ceil(ttl))
+        self._cluster.patience = reply.ttl / 8
+        return Lease(f"{reply.id:x}", float(reply.ttl))
+
+    async def renew(self, lease: Lease) -> None:
+        await self._cluster.renew(int(lease.id, 16))
+
+    async def revoke(self, lease: Lease) -> None:
+        with suppress(LeaseLost):
+            await self._cluster.call(etcd.REVOKE, id=int(lease.id, 16))
+
+    async def join(self, lease: Lease, joins: Sequence[Join]) -> list[Ticket]:
+        tickets: dict[str, Ticket] = {}
+        # The first round adds every ticket, or else finds the ones that are already there.
+        for _ in range(4):
+            if missing := {j.election: j for j in joins if j.election not in tickets}:
+                try:
+                    tickets |= await self._join(lease, list(missing.values()))
+                except BaseException:
+                    self._era += 1
+                    raise
+            if all(join.election in tickets for join in joins):
+                return [tickets[join.election] for join in joins]
+        raise Unavailable(f"joins under etcd lease {lease.id} keep overtaking one another")
+
+    async def _join(self, lease: Lease, joins: Sequence[Join]) -> dict[str, Ticket]:
+        """A join that got no answer may sit in a frozen member, and land after we have joined and
+        left again, as a ticket that nobody minds. So later joins mark their era, and a join
+        fails if it finds a later one.
+        """
+        number = int(lease.id, 16)
+        keys = [self._queue(join.election) + lease.id.encode() for join in joins]
+        eras = self._root + f"leases/{lease.id}/".encode()
+        ours, later = (eras + b"%016x" % era for era in (self._era, self._era + 1))
+        mark = [
+            {"delete": {"key": eras, "range_end": ours}},
+            {"put": {"key": ours, "lease": number}},
+        ] * (self._era > 0)
+        puts = [
+            {"put": {"key": key, "value": join.value, "lease": number}}
+            for key, join in zip(keys, joins, strict=True)
+        ]
+        no_later_era = _created(later, 0) | {"range_end": under(eras)["range_end"]}
+        reply = await self._cluster.call(
+            etcd.TXN,
+            compare=[no_later_era, *(_created(key, 0) for key in keys)],
+            success=puts + mark,
+            failure=[{"range": {"key": key}} for key in keys] + mark,
+        )
+        if reply.succeeded:
+            token = reply.header.revision
+            return {
+                join.election: Ticket(join.election, _text(key), token, lease.id, join.value)
+                for key, join in zip(keys, joins, strict=True)
+            }
+        return {
+            join.election: _ticket(join.election, kv)
+            for join, result in zip(joins, reply.results, strict=False)
+            for kv in result.range.kvs
+        }
+
+    async def places(self, tickets: Sequence[Ticket]) -> list[Place | None]:
+        newest_two = {"sort_target": etcd.BY_CREATION, "sort_order": etcd.DESCENDING, "limit": 2}
+        ranges = [
+            under(self._queue(ticket.election)) | newest_two | {"max_create_revision": ticket.token}
+            for ticket in tickets
+        ]
+        return [_place(*pair) for pair in zip(tickets, await self._snapshot(ranges), strict=True)]
+
+    async def queue(self, election: str) -> list[Ticket]:
+        reply = await self._cluster.call(etcd.RANGE, **under(self._queue(election)))
+        return sorted((_ticket(election, kv) for kv in reply.kvs), key=lambda t: t.token)
+
+    async def elections(self) -> list[str]:
+        found = await self._scan(self._elections, keys_only=True)
+        parts = (kv.key[len(self._elections) :].partition(b"/") for kv in found)
+        return sorted({_text(name) for name, slash, _ in parts if name and slash})
+
+    async def get(self, keys: Sequence[str]) -> list[Record | None]:
+        found = await self._snapshot([{"key": self._record(key)} for key in keys])
+        return [
+            Record(key, kvs[0].value, kvs[0].mod_revision) if kvs else None
+            for key, kvs in zip(keys, found, strict=True)
+        ]
+
+    async def read(self, folder: str) -> list[Record]:
+        prefix = self._record(f"{folder}/")
+        return [
+            Record(f"{folder}/{_text(kv.key[len(prefix) :])}", kv.value, kv.mod_revision)
+            for kv in await self._scan(prefix)
+        ]
+
+    async def commit(
+        self, changes: Sequence[Change], guards: Sequence[Guard]
+    ) -> list[Record | None] | None:
+        conditions = [self._holds(guard) for guard in guards]
+        operations: list[dict[str, Any]] = []
+        for change in changes:
+            if isinstance(change, Leave):
+                conditions.append(self._holds(change.ticket))
+                operations.append({"delete": {"key": _bytes(change.ticket.key)}})
+                continue
+            key = self._record(change.key)
+            conditions.append(self._holds(change.replaces) if change.replaces else _created(key, 0))
+            if change.value is None:
+                operations.append({"delete": {"key": key}})
+            else:
+                operations.append({"put": {"key": key, "value": change.value}})
+        reply = await self._cluster.call(etcd.TXN, compare=conditions, success=operations)
+        if not reply.succeeded:
+            return None
+        version = reply.header.revision
+        return [
+            None if isinstance(c, Leave) or c.value is None else Record(c.key, c.value, version)
+            for c in changes
+        ]
+
+    def watch(self, topic: Topic, wake: Callable[[], None]) -> Callable[[], None]:
+        if isinstance(topic, Ticket):
+            span, area = Span(_bytes(topic.key), True), Span(self._elections, True)
+        elif isinstance(topic, Queue):
+            span, area = Span(self._queue(topic.election)), Span(self._elections)
+        else:
+            top = self._records + topic.partition("/")[0].encode() + b"/"
+            span, area = Span(self._record(topic)), Span(top)
+        return self._watches.add(span, area, wake)
+
+    async def erase(self) -> None:
+        await self._cluster.call(etcd.DELETE, **under(self._root))
+
+    async def close(self) -> None:
+        await self._cluster.close()
+
+    async def inspect(self) -> list[Finding]:
+        from coordinator_backends.etcd._inspect import inspect
+
+        return await inspect(self._cluster, self._root)
+
+    def _queue(self, election: str) -> bytes:
+        return self._elections + _bytes(election) + b"/"
+
+    def _record(self, key: str) -> bytes:
+        folder, _, name = key.rpartition("/")
+        return self._records + _bytes(f"{folder}/:{name}")
+
+    def _holds(self, guard: Guard) -> dict[str, Any]:
+        # A rejoin under the same lease has the same key, so only the token tells tickets apart.
+        if isinstance(guard, Ticket):
+            return _created(_bytes(guard.key), guard.token)
+        key = self._record(guard.key)
+        return {"key": key, "target": etcd.MODIFIED, "mod_revision": guard.version}
+
+    async def _snapshot(self, ranges: Sequence[dict[str, Any]]) -> list[Any]:
+        """A transaction that only reads is linearizable, and is not written to the Raft log."""
+        if not ranges:
+            return []
+        reply = await self._cluster.call(etcd.TXN, success=[{"range": r} for r in ranges])
+        return [result.range.kvs for result in reply.results]
+
+    async def _scan(self, prefix: bytes, *, keys_only: bool = False) -> list[Any]:
+        found: list[Any] = []
+        fields = under(prefix) | {"limit": _PAGE, "keys_only": keys_only}
+        while True:
+            reply = await self._cluster.call(etcd.RANGE, **fields)
+            found += reply.kvs
+            if not reply.more:
+                return found
+            fields["key"] = found[-1].key + b"\0"
+
+
+def _created(key: bytes, revision: int) -> dict[str, Any]:
+    """The condition that a key was created at a revision. Zero means that it is missing."""
+    return {"key": key, "target": etcd.CREATED, "create_revision": revision}
+
+
+def _ticket(election: str, kv: Any) -> Ticket:
+    return Ticket(election, _text(kv.key), kv.create_revision, f"{kv.lease:x}", kv.value)
+
+
+def _place(ticket: Ticket, newest_two: Sequence[Any]) -> Place | None:
+    us = (_bytes(ticket.key), ticket.token)
+    others = [kv for kv in newest_two if (kv.key, kv.create_revision) != us]
+    if len(others) == len(newest_two):
+        return None
+    return Place(_ticket(ticket.election, others[0]) if others else None)
+
+
+# Other programs' keys may be any bytes, and have to survive the round trip.
+def _text(key: bytes) -> str:
+    return key.decode(errors="surrogateescape")
+
+
+def _bytes(key: str) -> bytes:
+    return key.encode(errors="surrogateescape")
