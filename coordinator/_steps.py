@@ -1,8 +1,36 @@
-"""Steps that happen once, and their undoing, for tasks and for queue handlers alike."""
+"""Steps that happen once, and their undoing, for tasks and for queue handlers alike.
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+Two things are joined here. A *ledger*, in the database of the effects, knows which steps have
+committed. One pass through the code knows how to undo them. Only the ledger survives a crash.
+"""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
+
+from coordinator._errors import ConfigError, CoordinatorError, Unavailable
+from coordinator._model import printable
+
+Undo: TypeAlias = Callable[[], object]
+"""Reverses one step and marks it undone, in one fenced transaction, unless it is so marked."""
+
+
+class StepRefused(CoordinatorError):
+    """The run takes no more steps: it is being undone, or its records have been pruned."""
+
+
+class Ledger(Protocol):
+    """One run's records in one fence, which returns this from `_ledger(run)`.
+
+    Each method is one fenced transaction, and may be a coroutine function.
+    """
+
+    def abort(self) -> Sequence[str] | Awaitable[Sequence[str]]:
+        """Refuse every later step, and name those that await their undo, the last first."""
+
+    def note(self, step: str, problem: str) -> object:
+        """Record why a step was not undone."""
 
 
 @dataclass(slots=True, eq=False)
@@ -11,11 +39,32 @@ class Steps:
 
     replaying: bool = False
     """A replay only recovers the `undo` closures: it performs no new step."""
+    undos: dict[tuple[int, str], Undo] = field(default_factory=dict)
+    """By the fence's `id` and the step's name, in the order reached."""
+    _taken: dict[str, object] = field(default_factory=dict)
+
+    @contextmanager
+    def taking(self, fence: object, step: str, undo: Undo | None) -> Iterator[None]:
+        """Surround a step's transaction. A step that raises may be tried again by its name."""
+        mine = object()
+        if self._taken.setdefault(step, mine) is not mine:
+            raise ConfigError(
+                f"step {step!r} is used twice in one run, and the second would be taken for a "
+                "replay of the first: give each step its own name, such as 'charge-' + an id"
+            )
+        # Registered first, because a step that raises may still have committed.
+        if undo is not None:
+            self.undos[id(fence), step] = undo
+        try:
+            yield
+        except BaseException:
+            del self._taken[step]
+            raise
 
 
 def keeps_steps(fence: object) -> bool:
     """Whether `once` can have been used on this fence."""
-    return False
+    return hasattr(fence, "_ledger")
 
 
 async def unwind(
@@ -31,4 +80,39 @@ async def unwind(
     swallows what it raises, and returns those steps. Raises if the database is away or the term
     is over: the scheduler, or its successor, then calls again.
     """
-    raise NotImplementedError
+    ledgers: dict[int, Ledger] = {id(f): f._ledger(run) for f in fences if keeps_steps(f)}
+    try:
+        pending = {fence: list(await call(ledger.abort)) for fence, ledger in ledgers.items()}
+    except StepRefused as error:
+        return [str(error)]
+    wanted = {(fence, step) for fence, steps in pending.items() for step in steps}
+    undos: dict[tuple[int, str], Undo] = dict(run.steps.undos)
+    if not wanted <= undos.keys():
+        undos = (await replay()).undos | undos
+
+    # A ledger knows the order of its own steps. Only the code knows the order between ledgers.
+    turns = [fence for fence, _ in wanted - undos.keys()]
+    turns += [fence for fence, step in reversed(undos) if (fence, step) in wanted]
+    problems: list[str] = []
+    for fence in turns:
+        step = pending[fence].pop(0)
+        # Undoing stops at the first failure. To refund a debit whose credit still stands would
+        # leave a state that no run passes through.
+        reason = "a later step still stands" if problems else None
+        if reason := reason or await _undo(undos.get((fence, step)), call):
+            await call(ledgers[fence].note, step, reason)
+            problems.append(f"step {step!r} was not undone: {reason}")
+    return problems
+
+
+async def _undo(undo: Undo | None, call: Callable[..., Awaitable[Any]]) -> str | None:
+    if undo is None:
+        return "the code no longer reaches it, or gives it no undo"
+    try:
+        await call(undo)
+    except Unavailable:
+        raise
+    except Exception as error:
+        # If the cause is that the term is over, noting this is refused too, and that raises.
+        return printable(f"its undo raised {type(error).__name__}: {error}")
+    return None

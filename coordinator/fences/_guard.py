@@ -1,0 +1,104 @@
+"""The connection that users are given: it lives for one transaction, and cannot end it.
+
+A fence is checked once, at the start, and holds by locks that last until the transaction ends. So
+whatever followed a commit or a rollback in mid-job would be unfenced.
+"""
+
+import os
+import re
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from sqlalchemy import Connection, Engine
+
+from coordinator._errors import ConfigError
+
+_OPAQUE = re.compile(
+    r"""--[^\n\r]* | /\*.*?\*/ | "[^"]*" | (?<![\w$])E'(?:[^'\\]|\\.|'')*' | '[^']*'
+    | (?<![\w$])(\$(?:[^\W\d]\w*)?\$).*?\1""",
+    re.VERBOSE | re.DOTALL | re.IGNORECASE,
+)
+_ENDING = re.compile(
+    r"\s*(?:COMMIT|END|ABORT|PREPARE\s+TRANSACTION|ROLLBACK(?!(?:\s+\w+)?\s+TO\b))\b", re.IGNORECASE
+)
+_SUSPECT = re.compile(r"\b(?:COMMIT|END|ABORT|PREPARE|ROLLBACK)\b", re.IGNORECASE)
+_BODY = re.compile(
+    r"(\bCREATE\b[^;]*?\b(?:TRIGGER|FUNCTION|PROCEDURE)\b[^;]*?)\bBEGIN\b.*?;\s*END\b",
+    re.DOTALL | re.IGNORECASE,
+)
+
+_open: ContextVar[tuple["Guarded", ...]] = ContextVar("coordinator_transactions", default=())
+
+
+class Guarded(Connection):
+    def __init__(self, engine: Engine, identity: object) -> None:
+        self.identity = identity
+        self.pid = os.getpid()
+        self.watching = False
+        self.broken: str | None = None
+        """What the user's code did that keeps this transaction from committing."""
+        self.intact: Callable[[], bool] = lambda: True
+        """Whether the driver is still in the transaction, for a database that may leave it."""
+        self.receipt: Any = None
+        """What the database can be asked about, should the reply to COMMIT be lost."""
+        super().__init__(engine)
+
+    def watch(self) -> None:
+        """Hand the connection to the user's code."""
+        self._root = self.get_transaction()
+        self._pooled: Any = self.connection
+        # Both `tx.commit()` and `tx.connection.commit()` end here, on this checkout's own proxy.
+        self._pooled.commit = lambda: self.refuse("commit() was called")
+        self.watching = True
+        _open.set((*(conn for conn in _open.get() if conn.watching), self))
+
+    def unwatch(self) -> None:
+        self.watching = False
+        del self._pooled.commit
+
+    def verify(self) -> None:
+        """Raise unless this is still the transaction in which the fence was checked."""
+        if self.pid != os.getpid():
+            self.refuse("the process forked")
+        if self.broken or not (self._root and self._root.is_active and self.intact()):
+            self.refuse("a rollback happened")
+
+    def refuse(self, what: str) -> NoReturn:
+        self.broken = self.broken or what
+        raise misuse(self.broken)
+
+
+def misuse(what: str) -> ConfigError:
+    return ConfigError(
+        f"{what} inside a fenced transaction, so none of it is committed. It commits when its "
+        "block ends: open one block for each commit, raise to roll back, and use "
+        "tx.begin_nested() around a statement that may fail"
+    )
+
+
+def enclosing(identity: object) -> Guarded | None:
+    """The fenced transaction on that database that the caller is inside, if any."""
+    for conn in _open.get():
+        if conn.watching and conn.identity == identity and conn.pid == os.getpid():
+            return conn
+    return None
+
+
+def screen(conn: Connection, cursor: object, statement: str, *_: object) -> None:
+    """Runs before each statement that SQLAlchemy sends."""
+    if isinstance(conn, Guarded) and conn.watching:
+        conn.verify()
+        if (_remembered if len(statement) < 2000 else ends_transaction)(statement):
+            conn.refuse("COMMIT or ROLLBACK was sent")
+
+
+def ends_transaction(sql: str) -> bool:
+    if not _SUSPECT.search(sql):
+        return False
+    code = _BODY.sub(r"\1", _OPAQUE.sub(" ", sql))
+    return any(map(_ENDING.match, code.split(";")))
+
+
+_remembered = lru_cache(maxsize=512)(ends_transaction)
