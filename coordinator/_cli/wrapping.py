@@ -1,10 +1,15 @@
 """The options that `run`, `cron`, `once` and `preview` share."""
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from coordinator._cli import options
+
+if TYPE_CHECKING:
+    from coordinator.aio import Coordinator, Election
 
 command = click.argument("command", metavar="-- CMD...", nargs=-1, required=True)
 tz = click.option("--tz", metavar="ZONE", help="The schedule's time zone.  [default: UTC]")
@@ -32,3 +37,26 @@ def candidate(function: Any) -> Any:
     for option in reversed(stack):
         function = option(function)
     return function
+
+
+def require_program(program: str) -> None:
+    from coordinator._commands.foreground import unrunnable
+
+    if problem := unrunnable(program):
+        error = click.ClickException(problem[1])
+        error.exit_code = problem[0]  # type: ignore[misc, unused-ignore]
+        raise error
+
+
+@contextmanager
+def standing(
+    name: str, *, fences: Sequence[str], priority: int, listen: str | None, **settings: Any
+) -> "Iterator[tuple[Coordinator, Election]]":
+    """A coordinator and its election, not yet started, from what `candidate` passes."""
+    from coordinator._cli.fences import open_fence
+    from coordinator.aio import Coordinator
+
+    co = Coordinator(**settings)
+    election = co.election(name, fences=[open_fence(url) for url in fences], priority=priority)
+    with options.listening(co, listen):
+        yield co, election

@@ -108,8 +108,8 @@ class _Reader:
     def take(self, number: int, line: str) -> None:
         if "\0" in line:
             raise ConfigError("it holds a NUL byte: save the file as UTF-8 text, not UTF-16")
-        if len(line) > MAX_LINE:
-            raise ConfigError(f"it is over {MAX_LINE:,} characters long: move it to a script")
+        if len(line.encode(errors="surrogateescape")) > MAX_LINE:
+            raise ConfigError(f"it is over {MAX_LINE:,} bytes long: move it to a script")
         line = line.strip()
         if options := _OPTIONS.fullmatch(line):
             self._options |= _read_options(options[1])
@@ -167,6 +167,9 @@ class _Reader:
         command, stdin = _split_input(text)
         if not command:
             raise ConfigError("no command comes before the %: write \\% for a percent sign")
+        if "\N{NO-BREAK SPACE}" in command:
+            text = "the command holds a no-break space, which a shell does not take for a space"
+            self._warnings.setdefault(text, number)
         if not self._user_column and command.split()[0] == "root":
             self._warnings.setdefault(
                 "'root' is read as a command: is --user-column missing?", number

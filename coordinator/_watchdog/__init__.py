@@ -1,0 +1,11 @@
+"""A small separate process that acts when its parent cannot.
+
+It starts commands, each in a process group of its own, and ends them before the lease can lapse
+or as soon as the parent dies. With fast failover it then revokes the dead parent's lease.
+
+`client` runs in the parent, `__main__` is the process, and `channel` lies between them.
+"""
+
+from coordinator._watchdog.client import Command, Ending, Launch, Watchdog
+
+__all__ = ["Command", "Ending", "Launch", "Watchdog"]
