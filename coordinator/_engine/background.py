@@ -20,32 +20,19 @@ class Background:
     def __init__(self, events: Events) -> None:
         self._events = events
         self._tasks: dict[asyncio.Task[Any], None] = {}
-        self._due: deque[Callable[[], Coroutine[Any, Any, None]]] = deque()
-        self._stepping = 0
+        self.cancelled = False
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         # An empty context, lest whichever caller woke the engine lend its variables to user code.
         task = asyncio.get_running_loop().create_task(work, context=Context())
         self._tasks[task] = None
         task.add_done_callback(self._forget)
+        if self.cancelled:
+            task.cancel()
         return task
 
-    def step(self, step: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Run a few store calls in their turn: thousands at once would only cost memory."""
-        self._due.append(step)
-        if self._stepping < MAX_STEPPING:
-            self._stepping += 1
-            self.spawn(self._take_steps())
-
-    async def _take_steps(self) -> None:
-        try:
-            while self._due:
-                await self._due.popleft()()
-        finally:
-            self._stepping -= 1
-
     def cancel(self) -> None:
-        self._due.clear()
+        self.cancelled = True
         for task in self._tasks:
             task.cancel()
 
@@ -53,6 +40,28 @@ class Background:
         del self._tasks[task]
         if not task.cancelled() and (error := task.exception()):
             self._events.emit(ERROR, "internal error", error=describe(error), exc_info=error)
+
+
+class Pacer:
+    """Runs steps of a few store calls in turn: thousands at once would only cost memory."""
+
+    def __init__(self, background: Background) -> None:
+        self._background = background
+        self._due: deque[Callable[[], Coroutine[Any, Any, None]]] = deque()
+        self._stepping = 0
+
+    def step(self, step: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._due.append(step)
+        if self._stepping < MAX_STEPPING:
+            self._stepping += 1
+            self._background.spawn(self._take_steps())
+
+    async def _take_steps(self) -> None:
+        try:
+            while self._due:
+                await self._due.popleft()()
+        finally:
+            self._stepping -= 1
 
 
 class Signal:
@@ -68,14 +77,17 @@ class Signal:
             if not waiter.done():
                 waiter.set_result(None)
 
+    async def next(self) -> None:
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
+        try:
+            await waiter
+        finally:
+            self._waiters.remove(waiter)
+
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
-            waiter = asyncio.get_running_loop().create_future()
-            self._waiters.append(waiter)
-            try:
-                await waiter
-            finally:
-                self._waiters.remove(waiter)
+            await self.next()
 
 
 def backoff(longest: float) -> Iterator[float]:

@@ -9,7 +9,7 @@ store and acts on what it finds there, never on what an event said.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from logging import DEBUG, ERROR, INFO, WARNING
@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from coordinator._decisions.card import Card, blocker
 from coordinator._engine import keys
-from coordinator._engine.background import Signal
+from coordinator._engine.background import Signal, backoff
 from coordinator._engine.events import describe
 from coordinator._engine.handover import leave_queue
 from coordinator._engine.records import Doc, TicketGone
@@ -70,6 +70,7 @@ class Candidate:
         self.control: Doc | None = None
         """The control record, as last read in this term."""
         self.on_control: Callable[[], None] | None = None
+        self.on_join: Callable[[], None] | None = None
         self.usher: Callable[[Candidate], Awaitable[Ticket | None]] | None = None
         """Asked at the head, before winning, whether another ticket should lead instead."""
         self.problem: Exception | None = None
@@ -84,12 +85,16 @@ class Candidate:
         self._watches: dict[Topic, Callable[[], None]] = {}
         self._transition: asyncio.Task[None] | None = None
         self._draining: asyncio.Future[Any] | None = None
+        self._pauses: Iterator[float] | None = None
         self._resting = self._stepping = self._poked = self._offset_checked = False
 
     @property
     def settled(self) -> bool:
         """Nothing of any term is still going on."""
         return self.term is None and self._transition is None
+
+    async def until_settled(self) -> None:
+        await self.changed.until(lambda: self.settled)
 
     def add_duty(self, duty: Duty) -> None:
         self._duties += (duty,)
@@ -123,13 +128,13 @@ class Candidate:
         # Ending a term never waits for a step, which may be stuck on a silent store.
         term = self.term
         if term and not self._transition and (self.exit or not term.active):
-            self._start(self._wind_down(term))
-        elif term and self._draining and not term.active:
+            return self._start(self._wind_down(term))
+        if term and self._draining and not term.active:
             self._draining.cancel()
         self._poked = True
         if not self._stepping:
             self._stepping = True
-            self.engine.background.step(self._take_step)
+            self.engine.election_steps.step(self._take_step)
 
     def _start(self, transition: Coroutine[Any, Any, None]) -> None:
         async def run() -> None:
@@ -148,6 +153,7 @@ class Candidate:
         self._poked = False
         try:
             await self._step()
+            self._pauses = None
         except Exception as error:
             if isinstance(error, LeaseLost) and self.hold:
                 self.engine.keeper.lose(self.hold)
@@ -164,18 +170,18 @@ class Candidate:
             self._emit(ERROR, "cannot stand", error=describe(error), exc_info=bug)
         self.problem = error
         if isinstance(error, ConfigError):
-            if self.has_stood:
-                # Whatever we cannot read or write, we must not sit at the head and block others.
-                if self.ticket and not self.exit:
-                    self.fail("cannot use the store", error)
-            else:
+            if not self.has_stood:
                 self.engine.refuse(error, self)
-        delay = store.longest_pause / 4 if passing else store.patience
+            # Whatever we cannot read or write, we must not sit at the head and block others.
+            if self.ticket and not self.exit:
+                self.fail("cannot use the store", error)
+        self._pauses = self._pauses or backoff(store.longest_pause)
+        delay = next(self._pauses) if passing else store.patience
         asyncio.get_running_loop().call_later(delay, self.poke)
 
     async def _step(self) -> None:
         if self.term:
-            if self.term.active and not (self._poked and self.exit):
+            if self.term.active:
                 await self._lead(self.term)
             return
         if self._transition:
@@ -193,11 +199,13 @@ class Candidate:
 
     async def _join(self, hold: Hold) -> Ticket:
         unsure, self.unsure, self.hold = self.unsure, hold, hold
-        join = Join(self.name, self.card.encode(), self.layout)
+        join = Join(self.name, replace(self.card, node=self.engine.node).encode(), self.layout)
         self.ticket = await self.engine.store.join((hold.lease, join))
         self.unsure, self._offset_checked = unsure, False
         self._emit(DEBUG, "joined", ticket=self.ticket.token)
         self.changed.notify()
+        if self.on_join:
+            self.on_join()
         return self.ticket
 
     async def _wait_turn(self, ticket: Ticket, hold: Hold) -> None:
@@ -318,7 +326,7 @@ class Candidate:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._all(duty.end(term) for duty in duties), engine.ttl)
 
-    def _all(self, works: Any) -> asyncio.Future[Any]:
+    def _all(self, works: Iterable[Coroutine[Any, Any, None]]) -> asyncio.Future[Any]:
         return asyncio.gather(*map(self.engine.background.spawn, works), return_exceptions=True)
 
     async def _sweep(self, hold: Hold | None) -> None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from coordinator._address import Address
 from coordinator._decisions.card import holder
-from coordinator._engine.background import Background, Signal
+from coordinator._engine.background import Background, Pacer, Signal
 from coordinator._engine.election import Candidate
 from coordinator._engine.events import Events, describe
 from coordinator._engine.fencing import Raiser
@@ -38,12 +38,13 @@ class Engine:
         address: Address | None = None,
     ) -> None:
         self.runtime, self.address = runtime, address
-        self.node, self.ttl, self.drain = node, ttl, drain
+        self.ttl, self.drain = ttl, drain
         self.namespace = backend.namespace
         self.events = Events(node)
         self.background = Background(self.events)
+        self.election_steps, self.task_steps = Pacer(self.background), Pacer(self.background)
         self.store = Store(backend, str(address or "the store"), ttl, self.background)
-        self.records = Records(self.store, runtime.new_id())
+        self.records = Records(self.store, runtime.new_id)
         self.keeper = Keeper(self.store, runtime, self.events, self.background)
         self.keeper.listeners.append(self._lease_changed)
         self.keeper.on_refusal = self._lease_refused
@@ -53,14 +54,20 @@ class Engine:
         self.candidates: dict[str, Candidate] = {}
         self.refusal: ConfigError | None = None
         """Why this coordinator has never been able to stand. It ends `run()`."""
-        self.stopping = self.stopped = False
+        self.stopping: asyncio.Task[None] | None = None
+        self.stopped = False
         self.changed = Signal()
         self.after_stop: list[Callable[[], Awaitable[None]]] = []
         """Awaited once the lease is given up."""
         self._heirs: dict[str, Candidate] = {}
         self._hold: Hold | None = None
-        self._leased = self._standing = False
+        self._leased = False
+        self._awaited: list[Candidate] = []
         self._refused: Candidate | None = None
+
+    @property
+    def node(self) -> str:
+        return self.events.node
 
     def wall_ms(self) -> int:
         return int(self.runtime.wall() * 1000)
@@ -76,9 +83,7 @@ class Engine:
             elder.poke()
             return
         self.candidates[candidate.name] = candidate
-        if not self._standing:
-            self._standing = True
-            self.keeper.start()
+        self.keeper.start()
         candidate.poke()
 
     def has_heir(self, candidate: Candidate) -> bool:
@@ -94,7 +99,8 @@ class Engine:
     def refuse(self, error: ConfigError, candidate: Candidate | None = None) -> None:
         """Tell those who wait that we are set up wrongly. We still keep trying."""
         self.refusal, self._refused = error, candidate
-        self.changed.notify()
+        for signal in (self.changed, *(awaited.changed for awaited in self._awaited)):
+            signal.notify()
 
     def accept(self, candidate: Candidate) -> None:
         if self._refused is candidate:
@@ -117,19 +123,15 @@ class Engine:
 
     async def wait(self, candidate: Candidate, timeout: float | None) -> TermState:
         def refusal() -> ConfigError | None:
-            if not self._leased or (self._refused and not candidate.has_stood):
-                own = candidate.problem
-                sibling = self._refused and self._refused.card.shards and candidate.usher
-                if isinstance(own, ConfigError) or not self._leased or sibling:
-                    return own if isinstance(own, ConfigError) else self.refusal
-            return None
+            if isinstance(candidate.problem, ConfigError) and not candidate.has_stood:
+                return candidate.problem
+            return None if self._leased else self.refusal
 
         def decided() -> object:
             term = candidate.term
             return (term and term.active) or not candidate.standing or refusal()
 
-        relay = asyncio.ensure_future(self.changed.until(refusal))
-        relay.add_done_callback(lambda _: candidate.changed.notify())
+        self._awaited.append(candidate)
         try:
             async with asyncio.timeout(timeout):
                 await candidate.changed.until(decided)
@@ -140,19 +142,21 @@ class Engine:
                 + (f"; the last problem was {describe(problem)}" if problem else "")
             ) from None
         finally:
-            relay.cancel()
+            self._awaited.remove(candidate)
         if candidate.term:
             return candidate.term
         raise refusal() or NotLeader(f"this node no longer stands in election {candidate.name!r}")
 
-    async def resign(self, candidate: Candidate) -> None:
+    async def resign(self, candidate: Candidate, *, wait: bool = True) -> None:
         if candidate.term and candidate.term.active:
             candidate.step_down("resigned")
-            await self._released(candidate)
+            if wait:
+                await self._released(candidate)
 
-    async def leave(self, candidate: Candidate) -> None:
+    async def leave(self, candidate: Candidate, *, wait: bool = True) -> None:
         candidate.withdraw("left")
-        await self._released(candidate)
+        if wait:
+            await self._released(candidate)
 
     async def _released(self, candidate: Candidate) -> None:
         """Wait for the drain, and then for the store to show that the ticket is gone."""
@@ -177,22 +181,35 @@ class Engine:
         return holder(queue[0]) if queue else None
 
     async def stop(self) -> None:
-        """Drain while still renewing, end every term, and only then give up the lease."""
-        self.begin_stop()
-        await self.changed.until(lambda: self.stopped)
+        await asyncio.shield(self.begin_stop())
 
-    def begin_stop(self) -> None:
+    def begin_stop(self) -> asyncio.Task[None]:
+        """Drain while still renewing, end every term, and only then give up the lease."""
         if not self.stopping:
-            self.stopping = True
             candidates = [*self.candidates.values(), *self._heirs.values()]
+            self.stopping = asyncio.ensure_future(self._stop(candidates))
             for candidate in candidates:
                 candidate.withdraw("stopped")
-            self._stopper = asyncio.ensure_future(self._stop(candidates))
+        return self.stopping
+
+    def interrupt(self) -> None:
+        """What a signal means: first stop, and then stop without waiting for the drain."""
+        if self.stopping:
+            for candidate in self.candidates.values():
+                if candidate.term:
+                    candidate.term.end("stopped")
+        self.begin_stop()
+
+    async def finished(self) -> None:
+        """Until we are stopped, or are found to be set up wrongly."""
+        await self.changed.until(lambda: self.stopped or self.refusal)
+        if refusal := self.refusal:
+            raise refusal
 
     async def _stop(self, candidates: list[Candidate]) -> None:
         try:
             for candidate in candidates:
-                await candidate.changed.until(lambda c=candidate: c.settled)  # type: ignore[misc]
+                await candidate.until_settled()
             if await self.keeper.stop():
                 with suppress(CoordinatorError):
                     await self.store.within(self.terms.flush(), self.store.patience)

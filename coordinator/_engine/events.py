@@ -16,7 +16,7 @@ class Events:
 
     def __init__(self, node: str) -> None:
         self.listeners: list[Listener] = []
-        self._node = node
+        self.node = node
 
     def emit(
         self, level: int, event: str, *, exc_info: BaseException | None = None, **fields: Any
@@ -24,7 +24,7 @@ class Events:
         for listener in self.listeners:
             listener(event, fields)
         if log.isEnabledFor(level):
-            fields = {"node": self._node, **fields}
+            fields = {"node": self.node, **fields}
             text = " ".join(f"{k}={printable(str(v), 2000)}" for k, v in fields.items())
             extra = {"coordinator_event": event, "coordinator_fields": fields}
             log.log(level, "%s: %s", event, text, exc_info=exc_info, extra=extra)

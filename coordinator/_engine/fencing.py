@@ -25,7 +25,9 @@ class Raiser:
         engine = self._engine
 
         def with_origin(control: Any) -> Any:
-            return control if "origin" in control else {**control, "origin": engine.runtime.new_id()}
+            return (
+                control if "origin" in control else {**control, "origin": engine.runtime.new_id()}
+            )
 
         return (await engine.records.edit(keys.control(election), with_origin)).body
 

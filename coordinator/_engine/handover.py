@@ -28,7 +28,9 @@ async def leave_queue(store: Store, own: Ticket, target: Ticket | None) -> None:
         between = queue[1 : queue.index(target)]
         if not between:
             break
-        await store.commit([Leave(t) for t in between[: MAX_BATCH - 2]], removal_guards(own, target))
+        await store.commit(
+            [Leave(t) for t in between[: MAX_BATCH - 2]], removal_guards(own, target)
+        )
     await store.commit([Leave(own)])
 
 

@@ -1,7 +1,7 @@
 """A coordinator's one lease: take it, renew it, and replace it when it lapses."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from logging import DEBUG, ERROR, INFO, WARNING
 
@@ -31,6 +31,7 @@ class Keeper:
         self.hold: Hold | None = None
         self.listeners: list[Callable[[Hold | None], None]] = []
         """Told after each grant and renewal, and with None when a lease is given up."""
+        self.before_first: list[Callable[[], Awaitable[None]]] = []
         self.trouble: Exception | None = None
         """Why the last grant or renewal failed."""
         self.on_refusal: Callable[[ConfigError], None] = lambda error: None
@@ -60,6 +61,8 @@ class Keeper:
         return await self._revoke()
 
     async def _keep(self) -> None:
+        for hook in self.before_first:
+            await hook()
         while True:
             hold = await self._grant()
             self._tell(hold)

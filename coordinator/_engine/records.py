@@ -61,9 +61,10 @@ class Records:
     We have one write in flight to a key at a time, so that list tells whether it landed.
     """
 
-    def __init__(self, store: Store, writer: str) -> None:
+    def __init__(self, store: Store, new_id: Callable[[], str]) -> None:
         self._store = store
-        self._writer = writer[:12]
+        self._new_id = new_id
+        self._writer = ""
         self._writes = 0
         self._in_flight: dict[str, asyncio.Event] = {}
 
@@ -108,6 +109,8 @@ class Records:
             done.set()
 
     async def _swap(self, doc: Doc, body: Any, guards: Sequence[Guard]) -> Doc | None:
+        # Drawn late, since workers may be forked from a coordinator that has not started.
+        self._writer = self._writer or self._new_id()[-12:]
         self._writes += 1
         mark = f"{self._writer}.{self._writes}"
         earlier = doc.envelope.get("writers", [])

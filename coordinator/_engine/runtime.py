@@ -11,7 +11,8 @@ T = TypeVar("T")
 
 
 class Runtime(Protocol):
-    def now(self) -> float:
+    @property
+    def now(self) -> Callable[[], float]:
         """Seconds on a clock that never steps and that counts suspended time. Any thread."""
 
     def wall(self) -> float:

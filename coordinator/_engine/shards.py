@@ -28,7 +28,7 @@ MAX_SHARDS = 4096
 class ShardSet:
     def __init__(self, engine: "Engine", name: str, shards: list[Candidate]) -> None:
         self._engine, self._name, self._shards = engine, name, shards
-        card = Card(engine.node, shards=len(shards))
+        card = Card("", shards=len(shards))
         self._member = Candidate(engine, name + keys.MEMBERS, card)
         self._owners: list[str | None] = [None] * len(shards)
         self._moved = [0.0] * len(shards)
@@ -126,7 +126,9 @@ class ShardSet:
 
         async def ask(index: int, ticket: Ticket) -> None:
             self._asked[index] = now
-            await ask_to_lead(engine, await engine.store.queue(ticket.election), ticket, "rebalance")
+            await ask_to_lead(
+                engine, await engine.store.queue(ticket.election), ticket, "rebalance"
+            )
 
         wanted = [
             ask(index, shard.ticket)

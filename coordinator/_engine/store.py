@@ -46,9 +46,7 @@ class Batcher(Generic[T, R]):
     def __call__(self, item: T) -> asyncio.Future[R]:
         reply: asyncio.Future[R] = asyncio.get_running_loop().create_future()
         self._queue.append((item, reply))
-        if self._senders < min(MAX_IN_FLIGHT, 1 + len(self._queue) // MAX_BATCH) or (
-            self._senders < MAX_IN_FLIGHT and len(self._queue) == 1
-        ):
+        if self._senders < MAX_IN_FLIGHT and len(self._queue) % MAX_BATCH == 1:
             self._senders += 1
             self._background.spawn(self._drain())
         return reply

@@ -1,0 +1,1 @@
+"""The sync and asyncio interfaces: thin faces of the one engine."""

@@ -1,0 +1,164 @@
+"""What the sync and asyncio `Election` share: everything that does not block."""
+
+import inspect
+from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from coordinator._decisions.ledger import CatchUp, Policy
+from coordinator._decisions.schedule import parse_schedule
+from coordinator._engine import keys
+from coordinator._engine.callbacks import Callbacks
+from coordinator._engine.election import Candidate
+from coordinator._engine.state import StateCore
+from coordinator._engine.term import TermState
+from coordinator._errors import ConfigError
+from coordinator._faces import aio_handles, sync_handles
+from coordinator._faces.handles import INSIDE
+from coordinator._model import Duration, seconds
+from coordinator._scheduler.scheduler import Scheduler
+from coordinator._scheduler.task import Task
+
+if TYPE_CHECKING:
+    from coordinator._faces.coordinators import BaseCoordinator
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class BaseObserver:
+    def __init__(self, coordinator: "BaseCoordinator[Any]", name: str) -> None:
+        self._coordinator, self._engine, self._name = coordinator, coordinator._engine, name
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def _state_core(self) -> StateCore:
+        return StateCore(self._engine, keys.term_state(self._name))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._name}>"
+
+
+class BaseElection(BaseObserver):
+    def __init__(self, coordinator: "BaseCoordinator[Any]", candidate: Candidate) -> None:
+        super().__init__(coordinator, candidate.name)
+        self._candidate = candidate
+        self._task_names: set[str] | None = None
+        self._scheduler: Scheduler | None = None
+        self._callbacks: Callbacks | None = None
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether this node leads at this instant. It reads the clock, and does no I/O."""
+        term = self._candidate.term
+        return term is not None and term.active
+
+    def on_elected(self, callback: F) -> F:
+        """Call this with each term as it begins. If it raises, the node steps down."""
+        wrapped = self._adapt(callback, "Term")
+        self._coordinator._apply(lambda: self._callback_duty().on_elected(wrapped))
+        return callback
+
+    def on_deposed(self, callback: F) -> F:
+        """Call this with each term once it has ended, for whatever reason."""
+        wrapped = self._adapt(callback, "Term")
+        self._coordinator._apply(lambda: self._callback_duty().on_deposed(wrapped))
+        return callback
+
+    def task(
+        self,
+        *,
+        every: Duration | None = None,
+        cron: str | None = None,
+        tz: str = "UTC",
+        name: str | None = None,
+        catch_up: CatchUp = "latest",
+        overlap: bool = False,
+        timeout: Duration | None = None,
+        attempts: int = 3,
+        retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
+    ) -> Callable[[F], F]:
+        """Run the decorated function, given a `Run`, on the leader at each due time."""
+        schedule = parse_schedule(every, cron, tz)
+        limit = None if timeout is None else seconds(timeout, "timeout")
+        errors = tuple(retry_on) if isinstance(retry_on, Iterable) else (retry_on,)
+
+        def register(function: F) -> F:
+            label = getattr(function, "__name__", repr(function)) if name is None else name
+            policy = Policy(label, schedule, catch_up, bool(overlap), attempts)
+            task = Task(policy, self._adapt(function, "Run"), limit, errors)
+            with self._coordinator._lock:
+                if self._task_names and label in self._task_names:
+                    raise ConfigError(
+                        f"election {self._name!r} already has a task named {label!r}: give one "
+                        "of them another name="
+                    )
+                self._define(task)
+            return function
+
+        return register
+
+    def _define(self, task: Task) -> None:
+        """Add a task, or replace the one that has its name."""
+        self._task_names = self._task_names or set()
+        self._task_names.add(task.policy.name)
+        self._coordinator._apply(lambda: self._task_duty().add(task))
+
+    def _undefine(self, name: str) -> None:
+        assert self._task_names
+        self._task_names.remove(name)
+        self._coordinator._apply(lambda: self._task_duty().remove(name))
+
+    def _task_duty(self) -> Scheduler:
+        if self._scheduler is None:
+            self._scheduler = Scheduler(self._candidate)
+            self._candidate.add_duty(self._scheduler)
+        return self._scheduler
+
+    def _callback_duty(self) -> Callbacks:
+        if self._callbacks is None:
+            self._callbacks = Callbacks(self._candidate)
+            self._candidate.add_duty(self._callbacks)
+        return self._callbacks
+
+    def _adapt(self, function: Callable[..., Any], handle: str) -> Callable[[Any], Any]:
+        """A coroutine function gets handles to await, and any other gets handles that block."""
+        try:
+            inspect.signature(function).bind(None)
+        except TypeError:
+            raise ConfigError(
+                f"{getattr(function, '__name__', function)!r} must be a function that takes one "
+                f"argument, the {handle.lower()}"
+            ) from None
+        except ValueError:
+            pass  # Some built-in functions have no signature to check.
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ConfigError(f"{function.__name__!r} yields, so it would never run: use return")
+        if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
+            return partial(self._call_async, function, getattr(aio_handles, handle))
+        return partial(self._call, function, getattr(sync_handles, handle))
+
+    def _call(self, function: Callable[..., Any], handle: type, state: Any) -> Any:
+        INSIDE.set(self._candidate)
+        if not isinstance(state, TermState):
+            state.check()
+        return function(handle(self._engine, state))
+
+    async def _call_async(self, function: Callable[..., Any], handle: type, state: Any) -> Any:
+        return await self._call(function, handle, state)
+
+    def _active_term(self) -> TermState | None:
+        term = self._candidate.term
+        return term if term and term.active else None
+
+    def _wait(self, timeout: Duration | None) -> Coroutine[Any, Any, TermState]:
+        limit = None if timeout is None else seconds(timeout, "timeout", zero=True)
+        return self._engine.wait(self._candidate, limit)
+
+    def _resign(self) -> Coroutine[Any, Any, None]:
+        return self._engine.resign(self._candidate, wait=INSIDE.get() is not self._candidate)
+
+    def _leave(self) -> Coroutine[Any, Any, None]:
+        self._coordinator._forget(self)
+        return self._engine.leave(self._candidate, wait=INSIDE.get() is not self._candidate)

@@ -1,0 +1,109 @@
+"""What user code holds while it works: terms, runs and state. The part that never blocks."""
+
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any
+
+from coordinator._engine import keys
+from coordinator._engine.election import Candidate
+from coordinator._engine.engine import Engine
+from coordinator._engine.state import StateCore
+from coordinator._engine.term import TermState
+from coordinator._errors import ConfigError
+from coordinator._model import Duration, Stamp, seconds
+from coordinator._scheduler.run import RunState
+
+INSIDE: ContextVar[Candidate | None] = ContextVar("inside", default=None)
+"""Set in tasks and callbacks. A drain waits for them, so they must not wait for the drain."""
+
+
+class BaseState:
+    def __init__(self, core: StateCore) -> None:
+        self._core = core
+        self._runtime = core.engine.runtime
+
+    @staticmethod
+    def _tries(retries: int) -> range:
+        if type(retries) is not int or retries < 0:
+            raise ConfigError(f"bad retries {retries!r}: use a whole number, 0 or more")
+        return range(retries + 1)
+
+
+class BaseTerm:
+    def __init__(self, engine: Engine, term: TermState, run: RunState | None = None) -> None:
+        self._engine, self._term, self._run = engine, term, run
+
+    @property
+    def token(self) -> int:
+        """Higher than that of every earlier term of the election. It fits a signed BIGINT."""
+        return self._term.stamp.token
+
+    @property
+    def stamp(self) -> Stamp:
+        """What the election's fences were raised to. A fence of your own compares with this."""
+        return self._term.stamp
+
+    @property
+    def active(self) -> bool:
+        """Whether this node still leads in this term. It reads the clock, and does no I/O."""
+        return self._term.active
+
+    def check(self) -> None:
+        """Raise `NotLeader` if the term is over."""
+        self._term.check()
+
+    def _state_core(self) -> StateCore:
+        folder = keys.term_state(self._term.stamp.election)
+        return StateCore(self._engine, folder, self._term, self._run and self._run.check_timeout)
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, BaseTerm) and other._term is self._term
+
+    def __hash__(self) -> int:
+        return hash(self._term)
+
+    def __repr__(self) -> str:
+        state = "active" if self.active else "over"
+        return f"<Term {self.token} of {self.stamp.election}, {state}>"
+
+
+class BaseRun:
+    def __init__(self, engine: Engine, run: RunState) -> None:
+        self._engine, self._term, self._run = engine, run.term, run
+
+    @property
+    def token(self) -> int:
+        return self._term.stamp.token
+
+    @property
+    def scheduled_at(self) -> datetime:
+        """The slot, in UTC."""
+        return self._run.scheduled_at
+
+    @property
+    def key(self) -> str:
+        """The same on every attempt and node: give it to outside services as an idempotency key."""
+        return self._run.key
+
+    @property
+    def attempt(self) -> int:
+        """From 1."""
+        return self._run.attempt
+
+    def check(self) -> None:
+        """Raise `NotLeader` if the run must stop: its term is over, or its timeout has passed."""
+        self._run.check()
+
+    def _wake_time(self, duration: Duration) -> float:
+        return self._engine.runtime.now() + seconds(duration, "sleep", zero=True)
+
+    def _nap(self, wake_time: float) -> float:
+        """How long to sleep before looking again, since nobody may be awake to tell us."""
+        self.check()
+        now = self._engine.runtime.now()
+        if now >= wake_time:
+            return 0.0
+        return max(min(wake_time, self._term.hold.deadline, self._run.deadline) - now, 1e-6)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.key}, attempt {self.attempt}>"

@@ -1,0 +1,110 @@
+"""The interface for asyncio: the same names, awaited where they block.
+
+The engine has its own thread, so a busy event loop cannot cost the node its lease. Async tasks and
+callbacks run on the loop that started the coordinator.
+"""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Awaitable
+from contextlib import ExitStack, suppress
+from typing import Self
+
+from coordinator._faces.aio_handles import Run, State, StateView, Term
+from coordinator._faces.coordinators import BaseCoordinator
+from coordinator._faces.elections import BaseElection, BaseObserver
+from coordinator._faces.threads import Closed, ThreadRuntime
+from coordinator._model import Duration, Leader, check_election
+
+__all__ = ["Coordinator", "Election", "Observer", "Run", "State", "Term"]
+
+
+class Observer(BaseObserver):
+    """A view of an election that never stands in it."""
+
+    async def leader(self) -> Leader | None:
+        """Ask the store who holds the head of the queue. Raises `Unavailable` after one TTL."""
+        return await self._engine.runtime.arun(self._engine.leader(self._name))
+
+    @property
+    def state(self) -> StateView:
+        """The election's state, read-only. A leader writes it through `term.state`."""
+        return StateView(self._state_core())
+
+
+class Election(BaseElection, Observer):
+    """This node's candidacy in one election."""
+
+    @property
+    def term(self) -> Term | None:
+        """The current term, if this node leads."""
+        term = self._active_term()
+        return term and Term(self._engine, term)
+
+    async def wait(self, timeout: Duration | None = None) -> Term:
+        """Wait until this node leads, or raise `TimeoutError`."""
+        return Term(self._engine, await self._engine.runtime.arun(self._wait(timeout)))
+
+    async def resign(self) -> None:
+        """If this node leads: drain, end the term, and rejoin at the back."""
+        with suppress(Closed):
+            await self._engine.runtime.arun(self._resign())
+
+    async def leave(self) -> None:
+        """Drain if this node leads, and stand no more."""
+        with suppress(Closed):
+            await self._engine.runtime.arun(self._leave())
+
+
+class Coordinator(BaseCoordinator[Election]):
+    """One node's connection to a store, with one lease for all of its elections."""
+
+    _election_type = Election
+
+    @property
+    def state(self) -> State:
+        """JSON values shared by the whole namespace. Any node may write them: there is no fence."""
+        return State(self._state_core())
+
+    def observe(self, name: str) -> Observer:
+        return Observer(self, check_election(name))
+
+    def start(self) -> Awaitable[None]:
+        """Begin standing, in the background. It does not wait, so awaiting it is optional."""
+        loop = asyncio.get_running_loop()
+        if isinstance(self._runtime, ThreadRuntime) and not self._started:
+            self._runtime.user_loop = loop
+        self._start()
+        started = loop.create_future()
+        started.set_result(None)
+        return started
+
+    async def stop(self) -> None:
+        """Drain, resign from every election and release the lease. It cannot be started again."""
+        if self._must_wait_to_stop():
+            with suppress(Closed):
+                await self._runtime.arun(self._engine.stop())
+            self._runtime.close()
+
+    async def run(self) -> None:
+        """Start, and stop on SIGTERM or Ctrl-C. A second signal cuts the drain short."""
+        loop = asyncio.get_running_loop()
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGTERM, signal.SIGINT):
+                    stack.callback(
+                        signal.signal, number, signal.getsignal(number) or signal.SIG_DFL
+                    )
+                    loop.add_signal_handler(number, self._on_signal)
+                    stack.callback(loop.remove_signal_handler, number)
+            async with self:
+                with suppress(Closed):
+                    await self._runtime.arun(self._engine.finished())
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
