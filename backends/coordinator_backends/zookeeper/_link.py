@@ -1,0 +1,332 @@
+"""One connection to one member, as the event loop sees it. Once broken, it stays broken."""
+
+import asyncio
+import ssl
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+from kazoo import exceptions as zk
+from kazoo.protocol.serialization import CheckVersion, Close, Create, Exists, Transaction
+from kazoo.security import OPEN_ACL_UNSAFE, make_digest_acl
+
+from coordinator._errors import ConfigError, CoordinatorError, Unavailable
+from coordinator._model import printable
+from coordinator.backend import MAX_BATCH, Address, Endpoint, LeaseLost
+from coordinator_backends._tls import Tls, refusal
+from coordinator_backends.zookeeper._wire import Client, Handler, Session
+
+Request: TypeAlias = Any
+"""One of kazoo's messages."""
+
+ANY_VERSION = -1
+
+_WINDOW = 400
+"""The most that a renewal can find ahead of it, in requests or in units of `_UNIT` bytes."""
+_UNIT = 4096
+
+_LONGEST_SILENCE = 8.0
+
+_BROKEN = (
+    zk.ConnectionLoss,
+    zk.SessionExpiredError,
+    zk.SessionMovedError,
+    zk.UnknownSessionError,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    address: Address
+    tls: Tls | None
+    root: str
+    """The namespace's znode."""
+
+
+class _Close(Close):  # type: ignore[misc]
+    """kazoo's own does not expect anybody to wait for the reply."""
+
+    def __bool__(self) -> bool:
+        return True
+
+    @classmethod
+    def deserialize(cls, *_: object) -> bool:
+        return True
+
+
+class _Batch:
+    """Requests that are sent together. ZooKeeper answers in order."""
+
+    __slots__ = ("answered", "future", "requests", "results", "weight")
+
+    def __init__(
+        self, requests: Sequence[Request], size: int, answered: Callable[["_Batch"], None]
+    ) -> None:
+        self.requests, self.answered = requests, answered
+        self.weight = len(requests) + size // _UNIT
+        self.results: list[Any] = []
+        self.future: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+
+    def set(self, value: Any) -> None:
+        self.results.append(value)
+        if len(self.results) == len(self.requests):
+            self.answered(self)
+
+    set_exception = set
+
+
+class Link:
+    session: Session
+
+    def __init__(
+        self, settings: Settings, endpoint: Endpoint, session: Session | float, *, pings: bool
+    ) -> None:
+        self.endpoint = endpoint
+        self.born = time.monotonic()
+        self.acl = OPEN_ACL_UNSAFE
+        self.failure: CoordinatorError | None = None
+        self.on_failure: Callable[[], None] = lambda: None
+        self._patience = _LONGEST_SILENCE
+        self.standalone = False
+        self._settings = settings
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[None] = self._loop.create_future()
+        """Done when the thread and the socket are gone."""
+        self._open = asyncio.Event()
+        self._waiting: deque[_Batch] = deque()
+        self._sent: set[_Batch] = set()
+        self._weight = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._barrier = Transaction([CheckVersion(settings.root, ANY_VERSION)])
+        self._handler = Handler(settings.tls, self._ended)
+        self._client = Client(endpoint, session, self._handler, self._login, self._opened, pings)
+
+    @property
+    def patience(self) -> float:
+        """How long the member may be silent while it owes us a reply."""
+        return self._patience
+
+    @patience.setter
+    def patience(self, seconds: float) -> None:
+        self._patience = min(seconds, _LONGEST_SILENCE)
+        self._check_in(self._patience)
+
+    async def opened(self) -> None:
+        """Raises `LeaseLost` if the session to be resumed is over."""
+        await self._open.wait()
+        if self.failure:
+            raise self._error()
+
+    async def ask(
+        self, requests: Sequence[Request], *, fresh: bool = False, size: int = 0
+    ) -> list[Any]:
+        """Each request's answer, or None for a missing node. `fresh` makes reads linearizable.
+
+        Any member answers reads and even `sync` from its own copy, cut off or not. Only a write
+        proves a quorum, and a session's reads wait for its earlier writes. A standalone server
+        has no other copy to lag behind.
+        """
+        if fresh and not self.standalone:
+            proof, *results = await self._call([self._barrier, *requests], size)
+            self._check_barrier(proof)
+        else:
+            results = await self._call(requests, size)
+        for number, result in enumerate(results):
+            if isinstance(result, zk.NoNodeError):
+                results[number] = None
+            elif isinstance(result, Exception):
+                raise self.explain(result, getattr(requests[number], "path", None))
+        return results
+
+    async def touch(self) -> None:
+        """Have this member hear from the session, ahead of whatever is waiting."""
+        await self._call([Exists("/", None)], urgent=True)
+
+    async def confirm(self) -> None:
+        """Have a quorum agree that the session lives, ahead of whatever is waiting."""
+        self._check_barrier(*await self._call([self._barrier], urgent=True))
+        # The upper half of a zxid counts an ensemble's leaders, from 1.
+        self.standalone = 0 < self._client.last_zxid < 2**32
+
+    async def make_folders(self, paths: Iterable[str]) -> None:
+        """Create these znodes and their ancestors, where missing.
+
+        They are not containers: kazoo's `Lock` fails for good once its folder has been reaped.
+        """
+        needed = set()
+        for path in paths:
+            while path and path not in needed:
+                needed.add(path)
+                path = path.rpartition("/")[0]
+        ordered = sorted(needed)
+        results = await self._call([Create(path, b"", self.acl, 0) for path in ordered])
+        errors = {p: r for p, r in zip(ordered, results, strict=True) if isinstance(r, Exception)}
+        for path, error in errors.items():
+            # Permission is checked before existence, so a refusal matters only for a missing node.
+            if isinstance(error, zk.NoAuthError):
+                if await self.ask([Exists(path, None)]) != [None]:
+                    continue
+            elif isinstance(error, zk.NodeExistsError | zk.NoNodeError):
+                continue
+            raise self.explain(error, path)
+
+    def end_session(self) -> asyncio.Future[bool]:
+        """Close the session after what was asked so far. The result says whether that is sure."""
+        return self._submit([_Close()], 0, False).future
+
+    def fail(self, reason: str | CoordinatorError) -> None:
+        """Drop the connection, and leave the session to be resumed or to expire."""
+        if self.failure:
+            return
+        if isinstance(reason, str):
+            reason = Unavailable(f"ZooKeeper at {self.endpoint}: {reason}")
+        self.failure = reason
+        self._handler.abort()
+        self._open.set()
+        if self._timer:
+            self._timer.cancel()
+        for batch in (*self._sent, *self._waiting):
+            if not batch.future.done():
+                batch.future.set_result(False)
+        self._sent.clear()
+        self._waiting.clear()
+        self.on_failure()
+
+    def explain(self, error: Exception, path: str | None) -> CoordinatorError:
+        path = path or self._settings.root
+        if isinstance(error, _BROKEN):
+            # Whether the session is over is for the next handshake to say.
+            self.fail(f"the connection was lost ({type(error).__name__})")
+            return self._error()
+        if isinstance(error, zk.NoAuthError | zk.AuthFailedError):
+            user = self._settings.address.user
+            who = f"user {user!r}" if user else "a client with no login"
+            return ConfigError(
+                f"ZooKeeper at {self.endpoint} denied {who} access to {path}: check the user and "
+                "password, and that the znode's ACL grants them all permissions"
+            )
+        if isinstance(error, zk.SessionClosedRequireSaslError):
+            return ConfigError(
+                f"ZooKeeper at {self.endpoint} demands a login that it did not get: give a user "
+                "and password, and allow the digest scheme (SASL is not supported)"
+            )
+        return Unavailable(f"ZooKeeper at {self.endpoint}: {type(error).__name__} for {path}")
+
+    async def _call(
+        self, requests: Sequence[Request], size: int = 0, *, urgent: bool = False
+    ) -> list[Any]:
+        step = MAX_BATCH + 1
+        batches = [
+            self._submit(requests[start : start + step], size, urgent)
+            for start in range(0, len(requests), step)
+        ]
+        try:
+            for batch in batches:
+                if not await batch.future:
+                    raise self._error()
+        finally:
+            for batch in batches:
+                batch.future.cancel()
+        return [result for batch in batches for result in batch.results]
+
+    def _submit(self, requests: Sequence[Request], size: int, urgent: bool) -> _Batch:
+        batch = _Batch(requests, size, lambda done: self._handler.post(partial(self._got, done)))
+        if self.failure:
+            batch.future.set_result(False)
+        elif urgent:
+            self._send(batch)
+        else:
+            self._waiting.append(batch)
+            self._advance()
+        return batch
+
+    def _advance(self) -> None:
+        while self._waiting and self._weight < _WINDOW:
+            if not (batch := self._waiting.popleft()).future.done():
+                self._send(batch)
+
+    def _send(self, batch: _Batch) -> None:
+        if not self._sent:
+            self._handler.heard = time.monotonic()
+        if not self._timer:
+            self._check_in(self.patience)
+        self._sent.add(batch)
+        self._weight += batch.weight
+        self._client.send(batch.requests, batch)
+
+    def _got(self, batch: _Batch) -> None:
+        if isinstance(last := batch.results[-1], _BROKEN):
+            self.explain(last, None)
+        if self.failure:
+            return
+        self._sent.remove(batch)
+        self._weight -= batch.weight
+        if not batch.future.done():
+            batch.future.set_result(True)
+        self._advance()
+
+    def _check_in(self, delay: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(delay, self._check_silence, time.monotonic() + delay)
+
+    def _check_silence(self, due: float) -> None:
+        self._timer, now = None, time.monotonic()
+        if not self._sent:
+            return
+        if (left := self._handler.heard + self.patience - now) > 0:
+            self._check_in(left)
+        elif now - due > self.patience / 2:
+            # It was this process that stood still, and the reply may be waiting to be read.
+            self._handler.heard = now - self.patience / 2
+            self._check_in(self.patience / 2)
+        else:
+            self.fail(f"no answer within {self.patience:.2g}s")
+
+    def _check_barrier(self, proof: Any) -> None:
+        # A check that fails has been through the quorum just the same.
+        outcome = proof[0] if isinstance(proof, list) else proof
+        if isinstance(outcome, Exception) and not isinstance(outcome, zk.NoNodeError):
+            raise self.explain(outcome, None)
+
+    def _login(self) -> str | None:
+        address = self._settings.address
+        if not address.user:
+            return None
+        if not (password := address.password()):
+            raise address.error(
+                "it has a user but no password; write user:password@, or use password_file= "
+                "or COORDINATOR_PASSWORD"
+            )
+        self.acl = [make_digest_acl(address.user, password, all=True)]
+        return f"{address.user}:{password}"
+
+    def _opened(self, session: Session) -> None:
+        self.session = session
+        self._open.set()
+
+    def _ended(self, cause: Exception | None) -> None:
+        if isinstance(cause, ConfigError):
+            self.fail(cause)
+        elif isinstance(cause, zk.SessionExpiredError):
+            self.fail(LeaseLost(f"ZooKeeper at {self.endpoint} says that the session is over"))
+        elif isinstance(cause, zk.AuthFailedError | zk.SessionClosedRequireSaslError):
+            self.fail(self.explain(cause, None))
+        elif isinstance(cause, ssl.SSLError) and (problem := refusal(cause)):
+            self.fail(ConfigError(f"cannot use ZooKeeper at {self.endpoint}: {problem}"))
+        elif self._open.is_set():
+            self.fail("the connection was lost")
+        elif isinstance(cause, ConnectionResetError | ssl.SSLEOFError):
+            self.fail("it hung up (no quorum, too many connections, or a TLS mismatch)")
+        elif cause:
+            self.fail(printable(getattr(cause, "strerror", None) or repr(cause)))
+        else:
+            self.fail("the host name does not resolve")
+        self.ended.set_result(None)
+
+    def _error(self) -> CoordinatorError:
+        assert self.failure
+        return type(self.failure)(*self.failure.args)
