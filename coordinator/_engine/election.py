@@ -9,8 +9,7 @@ store and acts on what it finds there, never on what an event said.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, replace
 from logging import DEBUG, ERROR, INFO, WARNING
 from typing import TYPE_CHECKING, Any, Protocol
@@ -84,7 +83,7 @@ class Candidate:
         self._duties: tuple[Duty, ...] = ()
         self._watches: dict[Topic, Callable[[], None]] = {}
         self._transition: asyncio.Task[None] | None = None
-        self._draining: asyncio.Future[Any] | None = None
+        self._draining: Sequence[asyncio.Task[None]] = ()
         self._pauses: Iterator[float] | None = None
         self._resting = self._stepping = self._poked = self._offset_checked = False
 
@@ -129,8 +128,9 @@ class Candidate:
         term = self.term
         if term and not self._transition and (self.exit or not term.active):
             return self._start(self._wind_down(term))
-        if term and self._draining and not term.active:
-            self._draining.cancel()
+        if term and not term.active:
+            for task in self._draining:
+                task.cancel()
         self._poked = True
         if not self._stepping:
             self._stepping = True
@@ -308,10 +308,7 @@ class Candidate:
         engine, duties = self.engine, self._duties
         if term.active and duties:
             self._emit(DEBUG, "draining", token=term.stamp.token)
-            self._draining = self._all(duty.drain(term) for duty in duties)
-            await asyncio.wait([self._draining], timeout=engine.drain)
-            self._draining.cancel()
-            self._draining = None
+            await self._perform([duty.drain(term) for duty in duties], engine.drain, term)
         term.end(self.exit.reason if self.exit else "lease lapsed")
         self.term = None
         graceful = self.exit is not None and self.exit.reason == term.ended
@@ -323,11 +320,18 @@ class Candidate:
         self._emit(level, "term ended", token=term.stamp.token, reason=term.ended)
         engine.terms.note(term)
         if duties:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._all(duty.end(term) for duty in duties), engine.ttl)
+            await self._perform([duty.end(term) for duty in duties], engine.ttl)
 
-    def _all(self, works: Iterable[Coroutine[Any, Any, None]]) -> asyncio.Future[Any]:
-        return asyncio.gather(*map(self.engine.background.spawn, works), return_exceptions=True)
+    async def _perform(
+        self, works: list[Coroutine[Any, Any, None]], limit: float, term: TermState | None = None
+    ) -> None:
+        """Wait for the works, but no longer than `limit`, nor than `term` lasts."""
+        tasks = [self.engine.background.spawn(work) for work in works]
+        self._draining = tasks if term else ()
+        await asyncio.wait(tasks, timeout=limit)
+        self._draining = ()
+        for task in tasks:
+            task.cancel()
 
     async def _sweep(self, hold: Hold | None) -> None:
         """We have left, but a join that went unanswered could still land, and block the queue."""
