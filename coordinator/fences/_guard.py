@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Connection, Engine, TextClause
 
 from coordinator._errors import ConfigError
 
@@ -58,6 +58,25 @@ class Guarded(Connection):
         self.watching = False
         del self._pooled.commit
 
+    def execute(self, statement: Any, *args: Any, **named: Any) -> Any:
+        self._screen(statement)
+        return super().execute(statement, *args, **named)
+
+    def scalar(self, statement: Any, *args: Any, **named: Any) -> Any:
+        self._screen(statement)
+        return super().scalar(statement, *args, **named)
+
+    def exec_driver_sql(self, statement: str, *args: Any, **named: Any) -> Any:
+        self._screen(statement)
+        return super().exec_driver_sql(statement, *args, **named)
+
+    def _screen(self, statement: object) -> None:
+        if self.watching:
+            self.verify()
+            sql = statement.text if isinstance(statement, TextClause) else statement
+            if isinstance(sql, str) and (_remembered if len(sql) < 2000 else ends_transaction)(sql):
+                self.refuse("COMMIT or ROLLBACK was sent")
+
     def verify(self) -> None:
         """Raise unless this is still the transaction in which the fence was checked."""
         if self.pid != os.getpid():
@@ -84,14 +103,6 @@ def enclosing(identity: object) -> Guarded | None:
         if conn.watching and conn.identity == identity and conn.pid == os.getpid():
             return conn
     return None
-
-
-def screen(conn: Connection, cursor: object, statement: str, *_: object) -> None:
-    """Runs before each statement that SQLAlchemy sends."""
-    if isinstance(conn, Guarded) and conn.watching:
-        conn.verify()
-        if (_remembered if len(statement) < 2000 else ends_transaction)(statement):
-            conn.refuse("COMMIT or ROLLBACK was sent")
 
 
 def ends_transaction(sql: str) -> bool:

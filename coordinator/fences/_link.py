@@ -10,13 +10,13 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, ClassVar
 
-from sqlalchemy import Connection, CursorResult, Engine, TextClause, event, exc, text
+from sqlalchemy import Connection, CursorResult, Engine, TextClause, exc, text
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 from sqlalchemy.util import await_only
 
 from coordinator._errors import ConfigError, CoordinatorError, StaleToken, Unavailable
 from coordinator._model import Stamp, printable
-from coordinator.fences._guard import Guarded, screen
+from coordinator.fences._guard import Guarded
 
 FORMAT = 1
 TABLES = {"base": "coordinator_run", "fence": "coordinator_fence", "queue": "coordinator_message"}
@@ -32,8 +32,8 @@ class Right(ABC):
     params: Mapping[str, Any]
     holds: ClassVar[str]
     """A query that finds a row only while the right is held."""
-    enter: ClassVar[str]
-    """For PostgreSQL: a call that takes the right's lock, and raises CF001 if it is lost."""
+    enter: str
+    """For PostgreSQL: a call that locks the right and returns the xid, or raises CF001."""
 
     @abstractmethod
     def check(self) -> None:
@@ -63,10 +63,7 @@ class Link(ABC):
         self.identity = identity
         """Transactions on equal identities would wait for each other if they were nested."""
         self.aio = engine.dialect.is_async
-        # The same pool, with a listener that the user's other connections do not pay for.
-        self.guarded = engine.execution_options()
-        event.listen(self.guarded, "before_cursor_execute", screen)
-        self._async_engine = AsyncEngine(self.guarded) if self.aio else None
+        self._async_engine = AsyncEngine(engine) if self.aio else None
         self._installed: set[str] = set()
 
     @abstractmethod

@@ -12,6 +12,7 @@ from coordinator._errors import ConfigError, Unavailable
 from coordinator._model import Stamp
 from coordinator.fences._guard import Guarded, misuse
 from coordinator.fences._link import TABLES, Link, Right, reason
+from coordinator.fences._wire import send
 
 STALE, DENIED, LOCK_TIMEOUT = "CF001", "42501", "55P03"
 CLASHES = ("40001", "40P01", LOCK_TIMEOUT)
@@ -23,6 +24,10 @@ GRACE = 0.5
 SETTLE = 5.0
 """Seconds spent finding out whether a COMMIT landed."""
 
+# A held cursor is run by COMMIT, and this one raises. So the transaction cannot commit until we
+# close the cursor, and a transaction that has taken its place has no cursor to close.
+_SEAL = "DECLARE coordinator_seal CURSOR WITH HOLD FOR SELECT coordinator_refuse_commit()"
+_UNSEAL = "CLOSE coordinator_seal"
 # The row lock keeps a later term from starting between the comparison and the eviction.
 _EVICT = """
     SELECT coordinator_evict(coordinator_fence_lock(namespace, election)) FROM (
@@ -56,27 +61,23 @@ class PostgresLink(Link):
             level = conn.default_isolation_level
             usable = level if level and level != "AUTOCOMMIT" else "READ COMMITTED"
             conn.dialect.set_isolation_level(driver, usable)
+        conn.begin()
         try:
-            entered = self.execute(
-                conn, f"SELECT coordinator_seal(), {right.enter}", **right.params
-            )
+            row = send(conn, [f"SELECT {right.enter}", _SEAL], begin=True)
         except exc.DBAPIError as error:
             if sqlstate(error) == STALE:
                 return False
             raise
-        xid = entered.scalar()
-        if "coordinator_epoch" not in conn.info:
-            conn.info["coordinator_epoch"] = self.execute(conn, _EPOCH).scalar()
-        conn.receipt = xid, conn.info["coordinator_epoch"]
+        info = conn.info
+        if "coordinator_epoch" not in info:
+            info["coordinator_epoch"] = self.execute(conn, _EPOCH).scalar()
+        conn.receipt = row and row[0], info["coordinator_epoch"]
         return True
 
     def commit(self, conn: Guarded, right: Right) -> None:
         try:
-            statements = ["CLOSE coordinator_seal", *filter(None, [right.leave(self, conn)])]
-            if conn.dialect.driver == "psycopg":  # It allows all in one round trip.
-                statements = ["; ".join([*statements, "COMMIT"])]
-            for statement in statements:
-                conn.exec_driver_sql(statement)
+            last = right.leave(self, conn)
+            send(conn, [_UNSEAL, last] if last else [_UNSEAL], commit=True)
             conn.commit()
         except exc.DBAPIError as error:
             if (state := sqlstate(error)) == STALE:

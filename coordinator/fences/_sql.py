@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from dataclasses import asdict
+from functools import lru_cache
 from logging import WARNING
 from typing import Any, TypeAlias, overload
 
@@ -19,6 +21,7 @@ from coordinator.fences._link import Link, Right, reason
 from coordinator.fences._postgres import DUPLICATES, sqlstate
 from coordinator.fences._rows import VersionedRow, reflect
 from coordinator.fences._transaction import Transaction
+from coordinator.fences._wire import literal
 
 Row: TypeAlias = dict[str, Any]
 
@@ -30,17 +33,10 @@ class TermRight(Right):
         "SELECT 1 FROM coordinator_fence WHERE namespace = :namespace AND election = :election "
         "AND token = :token AND term = :term"
     )
-    enter = "coordinator_enter(:namespace, :election, :token, :term)"
 
     def __init__(self, fence: "SqlFence", term: TermState, run: RunState | None = None) -> None:
         self._fence, self._term, self._run = fence, term, run
-        stamp = term.stamp
-        self.params = {
-            "namespace": stamp.namespace,
-            "election": stamp.election,
-            "token": stamp.token,
-            "term": stamp.term,
-        }
+        self.params, self.enter = _presenting(term.stamp)
 
     def check(self) -> None:
         self._term.check()
@@ -49,6 +45,12 @@ class TermRight(Right):
 
     def refused(self) -> StaleToken:
         return self._term.refused(repr(self._fence))
+
+
+@lru_cache(maxsize=4096)
+def _presenting(stamp: Stamp) -> tuple[Mapping[str, Any], str]:
+    place = f"{literal(stamp.namespace)}, {literal(stamp.election)}"
+    return asdict(stamp), f"coordinator_enter({place}, {stamp.token:d}, {literal(stamp.term)})"
 
 
 class SqlFence:

@@ -102,7 +102,7 @@ def _may_be_stale(error: BaseException) -> bool:
 def _begin(link: Link, right: Right, *, again: bool = True) -> Guarded:
     conn = None
     try:
-        conn = Guarded(link.guarded, link.identity)
+        conn = Guarded(link.engine, link.identity)
         if link.begin(conn, right):
             return conn
     except BaseException as error:

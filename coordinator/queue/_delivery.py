@@ -90,11 +90,11 @@ class Holding(Right):
     """Writes that leave the message in the queue."""
 
     holds = f"SELECT 1 FROM coordinator_message WHERE {HELD}"
-    enter = "coordinator_enter_message(:id, :token)"
 
     def __init__(self, delivery: Delivery) -> None:
         self.delivery = delivery
         self.params = {"id": delivery.id, "token": delivery.token}
+        self.enter = f"coordinator_enter_message({delivery.id:d}, {delivery.token:d})"
 
     def check(self) -> None:
         if self.delivery.deleted:

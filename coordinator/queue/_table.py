@@ -4,6 +4,7 @@ import json
 import logging
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -19,6 +20,7 @@ from coordinator.fences._ledger import CLASH_TRIES, RUN, SqlLedger, check_label
 from coordinator.fences._link import Link
 from coordinator.fences._postgres import PostgresLink
 from coordinator.fences._transaction import fenced
+from coordinator.fences._wire import literal, send
 from coordinator.queue._delivery import HELD, Delivery, Holding, report, steps_of
 
 KEY_RETENTION_MS = 7 * 86_400_000
@@ -39,15 +41,12 @@ _PRUNE_KEYS = """
     DELETE FROM coordinator_message_key WHERE queue = :queue AND key IN (
         SELECT key FROM coordinator_message_key WHERE queue = :queue
         AND sent_at < {now} - :retention ORDER BY sent_at LIMIT :batch {skip_locked})"""
-_RECEIVE = {
-    "postgresql": f"SELECT {_COLUMNS} FROM coordinator_receive(:queue, :token, :ms)",
-    "sqlite": f"""
-        UPDATE coordinator_message
-        SET visible_at = {{now}} + :ms, attempt = attempt + 1, token = :token WHERE id = (
-            SELECT id FROM coordinator_message WHERE queue = :queue AND visible_at <= {{now}}
-            ORDER BY visible_at, id LIMIT 1
-        ) RETURNING {_COLUMNS}""",
-}
+_RECEIVE_SQLITE = f"""
+    UPDATE coordinator_message
+    SET visible_at = {{now}} + :ms, attempt = attempt + 1, token = :token WHERE id = (
+        SELECT id FROM coordinator_message WHERE queue = :queue AND visible_at <= {{now}}
+        ORDER BY visible_at, id LIMIT 1
+    ) RETURNING {_COLUMNS}"""
 _EVICT = f"""
     SELECT coordinator_evict(coordinator_message_lock(id))
     FROM (SELECT id FROM coordinator_message WHERE {HELD} FOR SHARE SKIP LOCKED) AS ours"""
@@ -135,25 +134,30 @@ class QueueTable:
                 return None
 
     def _take(self, link: Link) -> Delivery | None:
-        token = _new_token()
+        token, ms = _new_token(), round(self.visibility * 1000)
         with link.alone() as conn:
-            self._prune_keys(link, conn)
-            params = {"queue": self.name, "token": token, "ms": round(self.visibility * 1000)}
-            rows = _despite_clashes(link, conn, _RECEIVE[link.dialect], **params).all()
-            if not rows:
+            if time.monotonic() >= self._next_prune:
+                _despite_clashes(link, lambda: self._prune_keys(link, conn))
+            if link.dialect == "sqlite":
+                row = link.execute(
+                    conn, _RECEIVE_SQLITE, queue=self.name, token=token, ms=ms
+                ).first()
+            else:
+                call = f"coordinator_receive({literal(self.name)}, {token:d}, {ms:d})"
+                row = _despite_clashes(link, lambda: send(conn, [f"SELECT {_COLUMNS} FROM {call}"]))
+            if not row:
                 return None
-            id, key, body, sent_at, attempt, error = rows[0]
-            again = attempt > 1 or error is not None  # One that was resent keeps an error.
+            id, key, body, sent_at, attempt, error = row
+            again = int(attempt) > 1 or error is not None  # One that was resent keeps an error.
             # An earlier holder can commit nothing now, but it may be frozen on rows that we need.
             if again and isinstance(link, PostgresLink):
-                link.evict(conn, _EVICT, id=id, token=token)
-        return Delivery(self, id, token, key, body, sent_at, attempt, may_have_steps=again)
+                link.evict(conn, _EVICT, id=int(id), token=token)
+        return Delivery(self, int(id), token, key, body, int(sent_at), int(attempt), again)
 
     def _prune_keys(self, link: Link, conn: Connection) -> None:
-        if time.monotonic() >= self._next_prune:
-            params = {"queue": self.name, "retention": KEY_RETENTION_MS, "batch": PRUNE_BATCH}
-            if _despite_clashes(link, conn, _PRUNE_KEYS, **params).rowcount < PRUNE_BATCH:
-                self._next_prune = time.monotonic() + PRUNE_EVERY
+        params = {"queue": self.name, "retention": KEY_RETENTION_MS, "batch": PRUNE_BATCH}
+        if link.execute(conn, _PRUNE_KEYS, **params).rowcount < PRUNE_BATCH:
+            self._next_prune = time.monotonic() + PRUNE_EVERY
 
     def note(self, link: Link, delivery: Delivery, error: str) -> None:
         with link.alone() as conn:
@@ -231,15 +235,15 @@ class QueueTable:
         return delivery is not None
 
 
-def _despite_clashes(link: Link, conn: Connection, sql: str, /, **params: Any) -> Any:
+def _despite_clashes(link: Link, work: Callable[[], Any]) -> Any:
     """On a server whose default is above READ COMMITTED, SKIP LOCKED does not avoid them all."""
     for _ in range(CLASH_TRIES):
         try:
-            return link.execute(conn, sql, **params)
+            return work()
         except exc.DBAPIError as error:
             if not link.passing(error):
                 raise
-    return link.execute(conn, sql, **params)
+    return work()
 
 
 def _new_token() -> int:

@@ -42,14 +42,6 @@ BEGIN
     RAISE 'a fenced transaction commits only at the end of its block' USING ERRCODE = 'CF002';
 END $$;
 
--- A held cursor is run by COMMIT, and this one raises. So the transaction cannot commit until
--- the library closes the cursor, and no other transaction has a cursor to close.
-CREATE OR REPLACE FUNCTION coordinator_seal() RETURNS text LANGUAGE plpgsql AS $$
-BEGIN
-    EXECUTE 'DECLARE coordinator_seal CURSOR WITH HOLD FOR SELECT coordinator_refuse_commit()';
-    RETURN pg_current_xact_id();
-END $$;
-
 -- End the connections that hold one advisory lock as writers.
 CREATE OR REPLACE FUNCTION coordinator_evict(lock bigint) RETURNS bigint LANGUAGE sql AS $$
     SELECT count(pg_terminate_backend(pid)) FROM pg_locks

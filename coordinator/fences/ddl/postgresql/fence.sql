@@ -16,9 +16,9 @@ RETURNS bigint LANGUAGE sql STABLE AS $$
     SELECT hashtextextended(namespace || '/' || election, 'coordinator_fence'::regclass::bigint)
 $$;
 
--- Fence the current transaction, or abort it.
+-- Fence the current transaction and return its id, or abort it.
 CREATE OR REPLACE FUNCTION coordinator_enter(namespace text, election text, token bigint, term text)
-RETURNS void LANGUAGE plpgsql AS $$
+RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     ignored text;
 BEGIN
@@ -29,7 +29,7 @@ BEGIN
     IF NOT FOUND THEN
         RAISE 'token % of election %/% is not the current one', $3, $1, $2 USING ERRCODE = 'CF001';
     END IF;
-    ignored := set_config('coordinator.fenced', pg_current_xact_id()::text, true);
+    RETURN set_config('coordinator.fenced', pg_current_xact_id()::text, true);
 END $$;
 
 -- One statement, so that a successor that freezes is never left holding the lock.

@@ -47,7 +47,7 @@ END $$;
 -- The row stays unlocked while a worker works, so that a frozen one cannot keep its message. The
 -- advisory lock only lets the next holder find that worker's connection, and end it.
 CREATE OR REPLACE FUNCTION coordinator_enter_message(id bigint, token bigint)
-RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
+RETURNS text LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     ignored text;
 BEGIN
@@ -56,7 +56,7 @@ BEGIN
     IF NOT FOUND THEN
         RAISE 'message % has another holder', $1 USING ERRCODE = 'CF001';
     END IF;
-    ignored := set_config('coordinator.fenced', pg_current_xact_id()::text, true);
+    RETURN set_config('coordinator.fenced', pg_current_xact_id()::text, true);
 END $$;
 
 -- The check that counts. It comes last, and its row lock keeps off a redelivery until COMMIT.
