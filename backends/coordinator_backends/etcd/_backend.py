@@ -2,7 +2,6 @@
 
 /NS/elections/NAME/LEASE    a ticket, as `etcdctl elect` lays them out
 /NS/records/FOLDER/:NAME    a record; the colon keeps a folder's own records in one range
-/NS/leases/LEASE/ERA        shuts out joins that we have given up on
 """
 
 import math
@@ -11,7 +10,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from coordinator._errors import Unavailable
 from coordinator.backend import (
     Address,
     Backend,
@@ -38,6 +36,7 @@ from coordinator_backends.etcd._messages import under
 from coordinator_backends.etcd._watches import Span, Watches
 
 _PAGE = 2000
+_MOST_PATIENCE = 2.0
 
 
 class EtcdBackend(Backend):
@@ -61,13 +60,11 @@ class EtcdBackend(Backend):
         self._records = self._root + b"records/"
         self._cluster = Cluster(members, login, self._root.decode())
         self._watches = Watches(self._cluster)
-        self._era = 0
-        """How many joins have ended without an answer."""
 
     async def grant(self, ttl: float) -> Lease:
-        self._cluster.patience = ttl / 8
+        self._cluster.patience = min(ttl / 8, _MOST_PATIENCE)
         reply = await self._cluster.call(etcd.GRANT, ttl=math.ceil(ttl))
-        self._cluster.patience = reply.ttl / 8
+        self._cluster.patience = min(reply.ttl / 8, _MOST_PATIENCE)
         return Lease(f"{reply.id:x}", float(reply.ttl))
 
     async def renew(self, lease: Lease) -> None:
@@ -79,51 +76,31 @@ class EtcdBackend(Backend):
 
     async def join(self, lease: Lease, joins: Sequence[Join]) -> list[Ticket]:
         tickets: dict[str, Ticket] = {}
-        # The first round adds every ticket, or else finds the ones that are already there.
-        for _ in range(4):
-            if missing := {j.election: j for j in joins if j.election not in tickets}:
-                try:
-                    tickets |= await self._join(lease, list(missing.values()))
-                except BaseException:
-                    self._era += 1
-                    raise
-            if all(join.election in tickets for join in joins):
-                return [tickets[join.election] for join in joins]
-        raise Unavailable(f"joins under etcd lease {lease.id} keep overtaking one another")
+        # A round adds every ticket that is missing, or else finds one that is already there.
+        while missing := {j.election: j for j in joins if j.election not in tickets}:
+            tickets |= await self._join(lease, list(missing.values()))
+        return [tickets[join.election] for join in joins]
 
     async def _join(self, lease: Lease, joins: Sequence[Join]) -> dict[str, Ticket]:
-        """A join that got no answer may sit in a frozen member, and land after we have joined and
-        left again, as a ticket that nobody minds. So later joins mark their era, and a join
-        fails if it finds a later one.
-        """
+        keys = {self._queue(join.election) + lease.id.encode(): join for join in joins}
         number = int(lease.id, 16)
-        keys = [self._queue(join.election) + lease.id.encode() for join in joins]
-        eras = self._root + f"leases/{lease.id}/".encode()
-        ours, later = (eras + b"%016x" % era for era in (self._era, self._era + 1))
-        mark = [
-            {"delete": {"key": eras, "range_end": ours}},
-            {"put": {"key": ours, "lease": number}},
-        ] * (self._era > 0)
-        puts = [
-            {"put": {"key": key, "value": join.value, "lease": number}}
-            for key, join in zip(keys, joins, strict=True)
-        ]
-        no_later_era = _created(later, 0) | {"range_end": under(eras)["range_end"]}
         reply = await self._cluster.call(
             etcd.TXN,
-            compare=[no_later_era, *(_created(key, 0) for key in keys)],
-            success=puts + mark,
-            failure=[{"range": {"key": key}} for key in keys] + mark,
+            compare=[_created(key, 0) for key in keys],
+            success=[
+                {"put": {"key": k, "value": j.value, "lease": number}} for k, j in keys.items()
+            ],
+            failure=[{"range": {"key": key}} for key in keys],
         )
         if reply.succeeded:
             token = reply.header.revision
             return {
                 join.election: Ticket(join.election, _text(key), token, lease.id, join.value)
-                for key, join in zip(keys, joins, strict=True)
+                for key, join in keys.items()
             }
         return {
             join.election: _ticket(join.election, kv)
-            for join, result in zip(joins, reply.results, strict=False)
+            for join, result in zip(joins, reply.results, strict=True)
             for kv in result.range.kvs
         }
 

@@ -12,6 +12,7 @@ from coordinator._model import check_name
 from coordinator_backends.etcd._backend import EtcdBackend
 from coordinator_backends.etcd._connection import Login
 from coordinator_backends.etcd._link import Failure, Metadata
+from coordinator_backends.etcd._messages import LOGIN
 
 
 class Etcd3Backend(EtcdBackend):
@@ -49,7 +50,9 @@ class _Etcd3Link:
         """The channel connects, and reconnects, by itself."""
 
     async def call(self, path: str, request: bytes, metadata: Metadata) -> bytes:
-        call = self._start(lambda c: c.unary_unary(path).future, request, metadata)
+        call = self._start(
+            path, lambda channel: channel.unary_unary(path).future, request, metadata
+        )
         await self._finish(call, lambda end: call.add_done_callback(lambda _: end()))
         reply: bytes | None = call.result()
         if reply is None:
@@ -67,7 +70,8 @@ class _Etcd3Link:
 
         loop = asyncio.get_running_loop()
         outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        call = self._start(lambda c: c.stream_stream(path), iter(outbox.get, None), metadata)
+        sent = iter(outbox.get, None)
+        call = self._start(path, lambda channel: channel.stream_stream(path), sent, metadata)
 
         async def send() -> None:
             while True:
@@ -98,11 +102,14 @@ class _Etcd3Link:
         for call in self._calls:
             call.cancel()
 
-    def _start(self, method: Callable[[Any], Any], request: Any, metadata: Metadata) -> Any:
+    def _start(
+        self, path: str, method: Callable[[Any], Any], request: Any, metadata: Metadata
+    ) -> Any:
         if self.closed:
             raise Failure("UNAVAILABLE", "the connection was closed")
-        # Our own token, if we have logged in, takes the place of the client's.
-        merged = dict(self._client.metadata or ()) | dict(metadata)
+        # Our own token takes the place of the client's, which once expired spoils even a login.
+        theirs = self._client.metadata if path != LOGIN.path else None
+        merged = dict(theirs or ()) | dict(metadata)
         try:
             return method(self._client.channel)(request, metadata=tuple(merged.items()))
         except ValueError:

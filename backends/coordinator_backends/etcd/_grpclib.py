@@ -3,11 +3,11 @@
 import asyncio
 import os
 import ssl
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, cast
 
-from grpclib.client import Channel, Handler, Stream
+from grpclib.client import Channel, Stream
 from grpclib.config import Configuration
 from grpclib.const import Cardinality
 from grpclib.encoding.base import CodecBase
@@ -38,22 +38,12 @@ class _Bytes(CodecBase):
         return data
 
 
-class _Protocol(H2Protocol):
-    """Keeps the cause of a hang-up: TLS 1.3 refuses a client certificate after the handshake."""
-
-    on_lost: Callable[[BaseException | None], None]
-
-    def connection_lost(self, exc: BaseException | None) -> None:
-        self.on_lost(exc)
-        super().connection_lost(exc)
-
-
 class _Channel(Channel):
     """A channel over a connection that we made. A plain one would reconnect behind our back."""
 
-    def attach(self) -> _Protocol:
-        self.protocol = _Protocol(Handler(), self._config, self._h2_config)
-        return self.protocol
+    def __init__(self, endpoint: Endpoint, context: ssl.SSLContext | None) -> None:
+        super().__init__(endpoint.host, endpoint.port, codec=_Bytes(), ssl=context, config=_PINGS)
+        self.protocol = self._protocol_factory()
 
     async def __connect__(self) -> H2Protocol:
         return self.protocol
@@ -64,31 +54,36 @@ class GrpclibLink:
 
     def __init__(self, endpoint: Endpoint, tls: Tls | None) -> None:
         self.name = str(endpoint)
-        self.closed = False
         self._endpoint = endpoint
         self._tls = tls
+        self._context: ssl.SSLContext | None = None
         self._transport: asyncio.Transport | None = None
-        self._cause: BaseException | None = None
-        self._heard = False
+        self._closed = self._heard = False
+
+    @property
+    def closed(self) -> bool:
+        return self._closed or bool(self._transport and self._transport.is_closing())
 
     async def open(self) -> None:
+        if self._tls:
+            self._context = await asyncio.to_thread(self._tls.context)
+            self._context.set_alpn_protocols(["h2"])
+        channel = self._channel = _Channel(self._endpoint, self._context)
         host, port = self._endpoint.host, self._endpoint.port
-        context = await asyncio.to_thread(self._tls.context) if self._tls else None
-        if context:
-            context.set_alpn_protocols(["h2"])
-        self._channel = _Channel(host, port, codec=_Bytes(), ssl=context, config=_PINGS)
-        protocol = self._channel.attach()
-        protocol.on_lost = self._lost
-        with self._translated():
+        try:
             self._transport, _ = await asyncio.get_running_loop().create_connection(
-                lambda: protocol, host, port, ssl=context, happy_eyeballs_delay=0.25
+                lambda: channel.protocol, host, port, ssl=self._context, happy_eyeballs_delay=0.25
             )
+        except (OSError, UnicodeError) as error:
+            raise await self._explain(error) from None
 
     async def call(self, path: str, request: bytes, metadata: Metadata) -> bytes:
-        with self._translated():
+        try:
             async with self._request(path, Cardinality.UNARY_UNARY, metadata) as stream:
                 await stream.send_message(request, end=True)
                 reply = await stream.recv_message()
+        except Exception as error:
+            raise await self._explain(error) from None
         if reply is None:
             raise Failure("UNAVAILABLE", "the call ended without a reply")
         self._heard = True
@@ -107,7 +102,7 @@ class GrpclibLink:
                 while True:
                     await stream.send_message(await requests.get())
 
-        with self._translated():
+        try:
             async with self._request(path, Cardinality.STREAM_STREAM, metadata) as stream:
                 await stream.send_request()
                 sender = asyncio.create_task(send())
@@ -117,42 +112,52 @@ class GrpclibLink:
                 finally:
                     sender.cancel()
                 await stream.end()
+        except Exception as error:
+            raise await self._explain(error) from None
 
     def close(self) -> None:
-        self.closed = True
+        self._closed = True
         if transport := self._transport:
             self._transport = None
             # A polite close would wait for a frozen member to read what is buffered.
             transport.abort()
-
-    def _lost(self, cause: BaseException | None) -> None:
-        self.closed, self._transport, self._cause = True, None, cause
 
     def _request(self, path: str, kind: Cardinality, metadata: Metadata) -> Stream[bytes, bytes]:
         if self.closed:
             raise ConnectionError
         return self._channel.request(path, kind, bytes, bytes, metadata=cast(Any, metadata))
 
-    @contextmanager
-    def _translated(self) -> Iterator[None]:
-        try:
-            yield
-        except GRPCError as error:
+    async def _explain(self, error: Exception) -> Exception:
+        if isinstance(error, GRPCError):
             self._heard = True
-            raise Failure(error.status.name, error.message or error.status.name) from None
-        except Exception as error:
-            # A dying connection surfaces as errors of grpclib, h2, ssl and asyncio alike.
-            self.close()
-            cause = self._cause or error
-            if isinstance(cause, ssl.SSLError) and (problem := refusal(cause)):
-                raise ConfigError(f"cannot connect to etcd at {self.name}: {problem}") from None
-            raise Failure("UNAVAILABLE", self._describe(cause)) from cause
-
-    def _describe(self, cause: BaseException) -> str:
-        if isinstance(cause, OSError) and cause.errno and not isinstance(cause, ssl.SSLError):
-            text = os.strerror(cause.errno) if cause.errno > 0 else str(cause.strerror)
+            return Failure(error.status.name, error.message or error.status.name)
+        # Anything else is a dying connection, as grpclib, h2, ssl or asyncio happened to see it.
+        hung_up = self._transport is not None or isinstance(error, ConnectionResetError)
+        self.close()
+        if hung_up and self._context and not self._heard:
+            error = await self._alert() or error
+        if isinstance(error, ssl.SSLError) and (problem := refusal(error)):
+            return ConfigError(f"cannot connect to etcd at {self.name}: {problem}")
+        if hung_up and not self._heard:
+            text = "it hung up before any reply; check that the URL's TLS options suit that port"
+        elif isinstance(error, ConnectionError) and error.errno:
+            text = os.strerror(error.errno)
         else:
-            text = str(cause) or "the connection was closed"
-        if self._heard or not hasattr(self._channel.protocol, "processor"):
-            return text
-        return f"{text} before any reply; check that the URL's TLS options suit that port"
+            text = str(error) or "the connection was closed"
+        return Failure("UNAVAILABLE", text)
+
+    async def _alert(self) -> ssl.SSLError | None:
+        """TLS 1.3 refuses a client certificate after the handshake, and a client that is already
+        writing sees only a reset. So connect once more, and just listen.
+        """
+        host, port = self._endpoint.host, self._endpoint.port
+        try:
+            async with asyncio.timeout(1):
+                reader, writer = await asyncio.open_connection(host, port, ssl=self._context)
+                try:
+                    await reader.read(1)
+                finally:
+                    writer.transport.abort()
+        except OSError as error:
+            return error if isinstance(error, ssl.SSLError) else None
+        return None

@@ -20,7 +20,9 @@ class Link(Protocol):
     """One connection, which is never reopened. Its calls raise `Failure` or `ConfigError`."""
 
     name: str
-    closed: bool
+
+    @property
+    def closed(self) -> bool: ...
 
     async def open(self) -> None: ...
 

@@ -8,7 +8,7 @@ field numbers and wire types have to match etcd's: its enums are plain integers 
 from dataclasses import dataclass
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import descriptor_pb2, message_factory
 
 # name:number:type, where a type ending in * is repeated.
 _SCHEMA = {
@@ -22,8 +22,7 @@ _SCHEMA = {
     "RangeReply": "header:1:Header kvs:2:KeyValue* more:3:bool",
     "Put": "key:1:bytes value:2:bytes lease:3:int64",
     "Delete": "key:1:bytes range_end:2:bytes",
-    "Compare": "target:2:int32 key:3:bytes create_revision:5:int64 mod_revision:6:int64 "
-    "range_end:64:bytes",
+    "Compare": "target:2:int32 key:3:bytes create_revision:5:int64 mod_revision:6:int64",
     "Operation": "range:1:Range put:2:Put delete:3:Delete",
     "Result": "range:1:RangeReply",
     "Txn": "compare:1:Compare* success:2:Operation* failure:3:Operation*",
@@ -52,7 +51,7 @@ NO_PUTS = 0
 
 def _build() -> dict[str, Any]:
     kinds = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="etcd.proto", syntax="proto2")
+    file = descriptor_pb2.FileDescriptorProto(name=f"{__name__}.proto", package=__name__)
     for name, fields in _SCHEMA.items():
         message = file.message_type.add(name=name)
         for text in fields.split():
@@ -60,12 +59,12 @@ def _build() -> dict[str, Any]:
             label = kinds.LABEL_REPEATED if text.endswith("*") else kinds.LABEL_OPTIONAL
             field = message.field.add(name=field_name, number=int(number), label=label)
             if kind in _SCHEMA:
-                field.type, field.type_name = kinds.TYPE_MESSAGE, f".{kind}"
+                field.type, field.type_name = kinds.TYPE_MESSAGE, f".{__name__}.{kind}"
             else:
                 field.type = getattr(kinds, f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return {n: message_factory.GetMessageClass(pool.FindMessageTypeByName(n)) for n in _SCHEMA}
+    # This call makes the pool, and is also in protobuf 3.20, to which etcd3 holds its users.
+    classes = message_factory.GetMessages([file])
+    return {name: classes[f"{__name__}.{name}"] for name in _SCHEMA}
 
 
 _CLASSES = _build()

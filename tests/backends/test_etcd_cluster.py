@@ -1,0 +1,122 @@
+"""Three members, of which some fail."""
+
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from coordinator import Coordinator, Unavailable
+from coordinator._lab import Etcd
+from coordinator.backend import LeaseLost, Write
+from tests.support import wait_for
+from tests.support.etcd import Driver, etcdctl, eventually
+
+
+@pytest.fixture
+def cluster():
+    with Etcd(3) as server:
+        yield server
+
+
+def url(*members):
+    """The first member is the one that a client talks to."""
+    return f"etcd://{','.join(member.endpoint for member in members)}/test"
+
+
+def roles(cluster):
+    leader = cluster.leader()
+    return leader, *(member for member in cluster.members if member is not leader)
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+@pytest.mark.parametrize("victim", ["raft leader", "follower"])
+def test_losing_a_member_changes_neither_leader_nor_token(cluster, victim, fault):
+    """There is a leader on each member, so the one that is lost is ours and somebody else's."""
+    members = roles(cluster)
+    lost = members[victim == "follower"]
+    with ExitStack() as stack:
+        nodes = [
+            stack.enter_context(Coordinator(url(*members[i:], *members[:i]), ttl=4))
+            for i in range(3)
+        ]
+        leaders = [co.election(f"e{i}") for i, co in enumerate(nodes)]
+        terms = [election.wait(30) for election in leaders]
+        standbys = [nodes[i - 1].election(f"e{i}") for i in range(3)]
+        with Driver(cluster.url("test")) as backend:
+            wait_for(lambda: all(len(backend.queue(f"e{i}")) == 2 for i in range(3)))
+
+        getattr(lost, fault)()
+        outlived = time.monotonic() + 6
+        wait_for(lambda: time.monotonic() > outlived or not all(term.active for term in terms))
+        assert [term.active for term in terms] == [True] * 3
+
+        for leader, term, standby in zip(leaders, terms, standbys, strict=True):
+            assert eventually(standby.leader).token == term.token
+            eventually(leader.leave)
+            assert standby.wait(30).token > term.token, "the standby's watch moved too"
+
+
+def test_a_member_without_a_quorum_confirms_no_renewal(cluster):
+    leader, *followers = roles(cluster)
+    with Driver(url(leader)) as backend:
+        lease = backend.grant(60)
+        for follower in followers:
+            follower.kill()
+        with pytest.raises(Unavailable, match=leader.endpoint):
+            backend.renew(lease)
+
+
+def test_a_deposed_raft_leader_confirms_no_renewal(cluster):
+    """It wakes, acknowledges a lease that is gone, and then has a quorum for the read."""
+    leader, *followers = roles(cluster)
+    with Driver(url(leader)) as backend, Driver(url(*followers)) as others:
+        lease = backend.grant(60)
+        leader.freeze()
+        cluster.leader()
+        eventually(lambda: others.revoke(lease))
+        renewal = backend.begin(backend.backend.renew, lease)
+        backend.begin(lambda: None).result()
+        leader.thaw()
+        with pytest.raises((LeaseLost, Unavailable)):
+            renewal.result(60)
+
+
+def test_a_watch_does_not_stay_on_a_member_without_a_quorum(cluster):
+    """Nothing changes, so only a stream that etcd ended, and that we began again, can wake it."""
+    leader, *followers = roles(cluster)
+    with Driver(url(leader)) as backend:
+        woken = backend.watching("f/k")
+        for follower in followers:
+            follower.kill()
+        wait_for(lambda: backend.backend._watches._requests is None, what="the stream to end")
+        cluster.start()
+        assert woken.wait(30)
+
+
+def test_a_member_that_lagged_never_shows_the_past(cluster):
+    leader, laggard, _ = roles(cluster)
+    with Driver(url(laggard)) as behind, Driver(url(leader)) as backend:
+        assert behind.get(["f/k"]) == [None]
+        laggard.freeze()
+        written = backend.commit([Write("f/k", b"new", None)], [])
+        read = behind.begin(behind.backend.get, ["f/k"])
+        laggard.thaw()
+        assert isinstance(read.exception(60), Unavailable) or read.result() == written
+
+
+def test_a_start_needs_only_one_of_its_endpoints_and_doctor_names_the_rest(cluster):
+    leader, frozen, other = roles(cluster)
+
+    def findings(check):
+        return [finding for finding in backend.inspect() if finding.check == check]
+
+    frozen.freeze()
+    with Driver(url(frozen, other, leader)) as backend:
+        _, ticket = backend.stand()
+        assert ticket.key in etcdctl(leader, "get", ticket.key)
+        assert frozen.endpoint in findings("member")[0].detail
+        assert [finding.level for finding in findings("member")] == ["warning", "ok", "ok"]
+        frozen.kill()
+        assert findings("quorum")[0].level == "ok"
+        other.kill()
+        assert findings("quorum")[0].level == "error"
