@@ -68,6 +68,8 @@ class Stage(AbstractContextManager["Stage"], ABC):
     """
 
     backend: str
+    borrowed = False
+    """Whether the store is the operator's own."""
     lacks: Mapping[Need, str]
     """What this stage cannot offer, each with the reason and what to do instead."""
 
