@@ -1,0 +1,122 @@
+"""Watches for stores that have none: the store logs what changed, and one task follows the log.
+
+Correctness rests on polling alone. A notification from the store only brings the next poll forward.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from coordinator._errors import CoordinatorError
+from coordinator.backend import Queue, Ticket, Topic
+
+KEPT = 1000
+"""How many revisions the log holds. A follower that falls further behind wakes every watch."""
+
+_BREATH = 0.005
+_RETRY = 0.25
+_SILENCE = 5.0
+
+
+@dataclass(frozen=True, slots=True)
+class Changes:
+    epoch: str
+    """Random, and new whenever the namespace starts again from nothing."""
+    revision: int
+    entries: Iterable[str]
+    """What was logged after the revision asked for, as `entry` writes it."""
+    next_poll: float
+    """Seconds, and no later than the next expiry: a lease ends only when somebody looks."""
+
+
+def entry(topic: Topic) -> str:
+    """A topic's name in the log. The SQL and the Lua that end a lease spell tickets likewise."""
+    if isinstance(topic, Ticket):
+        return f"queue:{topic.election}#{topic.token}"
+    return f"queue:{topic.election}" if isinstance(topic, Queue) else f"record:{topic}"
+
+
+class Follower:
+    """All the watches of one back end. However many there are, they cost one poll."""
+
+    def __init__(
+        self,
+        poll: Callable[[int | None], Awaitable[Changes]],
+        listen: Callable[[Callable[[], None]], Awaitable[None]],
+    ) -> None:
+        self._poll = poll
+        self._listen = listen
+        self._watches: dict[str, dict[object, Callable[[], None]]] = {}
+        self._position: tuple[str, int] | None = None
+        self._hurry = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def watch(self, topic: Topic, wake: Callable[[], None]) -> Callable[[], None]:
+        name, handle = entry(topic), object()
+        loop = asyncio.get_running_loop()
+        if not self._tasks:
+            self._tasks = [loop.create_task(self._follow()), loop.create_task(self._hear())]
+        if not self._watches:
+            self.hurry()
+        self._watches.setdefault(name, {})[handle] = wake
+        if self._position is not None:
+            loop.call_soon(self._wake, name, handle)
+
+        def stop() -> None:
+            watches = self._watches.get(name, {})
+            watches.pop(handle, None)
+            if not watches:
+                self._watches.pop(name, None)
+
+        return stop
+
+    def hurry(self) -> None:
+        self._hurry.set()
+
+    async def close(self) -> None:
+        self._watches.clear()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _wake(self, name: str, handle: object) -> None:
+        if wake := self._watches.get(name, {}).get(handle):
+            wake()
+
+    async def _follow(self) -> None:
+        while True:
+            self._hurry.clear()
+            pause = await self._catch_up() if self._watches else None
+            await asyncio.sleep(_BREATH)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await self._hurry.wait()
+
+    async def _catch_up(self) -> float:
+        epoch, seen = self._position or (None, None)
+        try:
+            async with asyncio.timeout(_SILENCE):
+                changes = await self._poll(seen)
+        except (CoordinatorError, TimeoutError):
+            # The store may come back rewound, so our place in its log means nothing any more.
+            self._position = None
+            return _RETRY
+        self._position = changes.epoch, changes.revision
+        if seen is not None and epoch == changes.epoch and 0 <= changes.revision - seen < KEPT:
+            # A ticket's removal is a change to its queue as well.
+            names = {name for it in changes.entries for name in (it, it.partition("#")[0])}
+        else:
+            names = set(self._watches)
+        for name in names:
+            for handle in self._watches.get(name, ()):
+                asyncio.get_running_loop().call_soon(self._wake, name, handle)
+        return changes.next_poll
+
+    async def _hear(self) -> None:
+        """`listen` returns if the store cannot notify us, and raises if the connection broke."""
+        while True:
+            with suppress(CoordinatorError):
+                return await self._listen(self.hurry)
+            self.hurry()
+            await asyncio.sleep(1)
