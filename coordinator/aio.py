@@ -40,7 +40,7 @@ class Election(BaseElection, Observer):
     def term(self) -> Term | None:
         """The current term, if this node leads."""
         term = self._active_term()
-        return term and Term(self._engine, term)
+        return Term(self._engine, term) if term else None
 
     async def wait(self, timeout: Duration | None = None) -> Term:
         """Wait until this node leads, or raise `TimeoutError`."""

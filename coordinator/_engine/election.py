@@ -189,7 +189,8 @@ class Candidate:
         if self.ticket and self.hold and not self.hold.alive():
             self._forget_ticket()
         if self.ticket and (self.exit or not self.standing):
-            await leave_queue(self.engine.store, self.ticket, self.exit and self.exit.target)
+            target = self.exit.target if self.exit else None
+            await leave_queue(self.engine.store, self.ticket, target)
             self._forget_ticket()
         hold = self.engine.keeper.hold
         if not self.standing:
@@ -351,7 +352,7 @@ class Candidate:
 
     def _watch(self, *topics: Topic) -> None:
         old, backend = self._watches, self.engine.store.backend
-        self._watches = {t: old.pop(t, None) or backend.watch(t, self.poke) for t in topics}
+        self._watches = {t: old.pop(t) if t in old else backend.watch(t, self.poke) for t in topics}
         for stop in old.values():
             stop()
 

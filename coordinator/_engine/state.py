@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from coordinator._engine.records import Doc, TicketGone
 from coordinator._engine.term import TermState
-from coordinator._errors import ConfigError, Conflict
+from coordinator._errors import ConfigError, Conflict, CoordinatorError
 from coordinator._model import to_json
+from coordinator.backend import Ticket
 
 if TYPE_CHECKING:
     from coordinator._engine.engine import Engine
@@ -25,6 +27,10 @@ class StateCore:
     folder: str
     term: TermState | None = None
     check_timeout: Callable[[], None] | None = None
+
+    @property
+    def _ticket(self) -> Ticket | None:
+        return self.term.ticket if self.term else None
 
     def path(self, key: str) -> str:
         raw = key.encode(errors="surrogatepass") if isinstance(key, str) else b""
@@ -61,10 +67,10 @@ class StateCore:
         return landed
 
     async def _edit(self, path: str, change: Callable[[Any], Any]) -> None:
-        await self.engine.records.edit(path, change, self.term and self.term.ticket)
+        await self.engine.records.edit(path, change, self._ticket)
 
     async def _swap(self, doc: Doc, value: Any) -> bool:
-        records, ticket = self.engine.records, self.term and self.term.ticket
+        records, ticket = self.engine.records, self._ticket
         if doc.record is None:
             # "Missing" can recur, so a repeated create might land twice. A version cannot.
             doc = await records.edit(doc.key, lambda body: body, ticket)
@@ -96,10 +102,9 @@ class StateCore:
         """`StaleToken` if a successor is known, as from any fence; otherwise `NotLeader`."""
         store = self.engine.store
         term.end("ticket removed")
-        try:
+        queue = []
+        with suppress(CoordinatorError):
             queue = await store.attempt(store.backend.queue(term.stamp.election), 1.0)
-        except Exception:
-            queue = []
-        if queue and queue[0].lease != term.ticket.lease:
+        if queue and queue[0].token > term.ticket.token:
             return term.refused("the election's state")
         return term.over()

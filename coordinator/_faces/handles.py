@@ -54,7 +54,8 @@ class BaseTerm:
 
     def _state_core(self) -> StateCore:
         folder = keys.term_state(self._term.stamp.election)
-        return StateCore(self._engine, folder, self._term, self._run and self._run.check_timeout)
+        check_timeout = self._run.check_timeout if self._run else None
+        return StateCore(self._engine, folder, self._term, check_timeout)
 
     def __eq__(self, other: Any) -> bool:
         return isinstance(other, BaseTerm) and other._term is self._term

@@ -32,7 +32,7 @@ class Election(BaseElection, Observer):
     def term(self) -> Term | None:
         """The current term, if this node leads."""
         term = self._active_term()
-        return term and Term(self._engine, term)
+        return Term(self._engine, term) if term else None
 
     def wait(self, timeout: Duration | None = None) -> Term:
         """Block until this node leads, or raise `TimeoutError`."""

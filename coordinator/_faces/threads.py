@@ -36,6 +36,8 @@ class LoopThread:
             for task in tasks:
                 task.cancel()
             self.loop.run_until_complete(asyncio.wait(tasks, timeout=1))
+        closing = self.loop.create_task(self.loop.shutdown_asyncgens())
+        self.loop.run_until_complete(asyncio.wait([closing], timeout=1))
         self.loop.close()
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ from coordinator._decisions.ledger import Entry, Open, Outcome, Result
 from coordinator._engine.engine import Engine
 from coordinator._engine.events import describe
 from coordinator._engine.term import TermState
+from coordinator._errors import Unavailable
 from coordinator._model import to_datetime
 from coordinator._scheduler.run import RunState
 from coordinator._scheduler.task import RunInterrupted, Task
@@ -18,6 +19,7 @@ from coordinator._steps import Steps, unwind
 MAX_ERROR = 400
 MAX_UNDO_ERRORS = 10
 LONGEST_UNDO_PAUSE = 30.0
+MAX_LATE_REPLAYS = 5
 
 
 def run_key(namespace: str, election: str, task: str, entry: Entry) -> str:
@@ -48,6 +50,7 @@ class Call:
         if failed and failed.term is term:
             self.run.steps = failed.steps
         self._reported = False
+        self._late_replays = 0
         undoing = work["state"] == "undoing"
         self.returning = engine.background.spawn(self._undo() if undoing else self._attempt())
 
@@ -134,12 +137,18 @@ class Call:
                 await engine.runtime.call(self._task.function, again)
             except Exception as error:
                 self._emit(DEBUG, "replay ended", error=describe(error))
+                if isinstance(error, Unavailable):
+                    again.steps.outage = error
 
         calling = engine.background.spawn(call())
         try:
             await asyncio.wait([calling], timeout=timeout)
         finally:
             calling.cancel()
+        # A pause can make one replay late. Only a task that is always late is taken as it stands.
+        if engine.runtime.now() >= again.deadline and self._late_replays < MAX_LATE_REPLAYS:
+            self._late_replays += 1
+            again.steps.outage = Unavailable(f"the replay of {again.key} timed out")
         return again.steps
 
     def _emit(self, level: int, event: str, **fields: Any) -> None:

@@ -1,0 +1,156 @@
+import traceback
+from datetime import timedelta
+
+import pytest
+
+from coordinator import ConfigError, Coordinator
+from coordinator._model import seconds
+from coordinator.fences import SqlFence
+
+
+@pytest.fixture
+def co(namespace):
+    co = Coordinator(f"memory://{namespace}")
+    yield co
+    co.stop()
+
+
+@pytest.mark.parametrize(
+    ("url", "says"),
+    [
+        (None, "sqlite:///"),
+        ("", "sqlite:///"),
+        ("localhost:2379", "etcd://host:2379"),
+        ("mongo://a/b", "no back end handles mongo://"),
+        ("etcd://", "names no host"),
+        ("etcd://a:port", "bad host or port"),
+        ("etcd://a:70000", "bad host or port"),
+        ("zk://a:2181,,b:2181", "bad host or port"),
+        ("zk://a/one/two", "bad namespace"),
+        ("etcd://a/prod?tsl=true", "unknown option 'tsl'"),
+    ],
+)
+def test_a_bad_url_says_what_to_write(url, says):
+    with pytest.raises(ConfigError, match=says):
+        Coordinator(url)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "etcd://u:{}@a:port",
+        "etcd://u:{}/x@a",
+        "etcd://u:x?{}@a",
+        "etcd://u:x@{}@a:port",
+        "etcd://u:123/{}@a",
+        "etcd:/u:{}@a",
+        "u:{}@a",
+        "nope://u:{}@a",
+        "etcd://a/ns?password={}&nope=1",
+        "etcd://a/ns?password=x@{}",
+    ],
+)
+def test_no_error_shows_a_password(shape):
+    url = shape.format("hunter" + "2")
+    with pytest.raises(ConfigError) as raised:
+        Coordinator(url)
+    assert "hunter2" not in "".join(traceback.format_exception(raised.value))
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (2, 2),
+        ("2.5", 2.5),
+        ("500ms", 0.5),
+        ("1h30m", 5400),
+        (" 1H 30M ", 5400),
+        ("2d", 172800),
+        (timedelta(minutes=1), 60),
+    ],
+)
+def test_durations(given, expected):
+    assert seconds(given, "ttl") == expected
+
+
+@pytest.mark.parametrize(
+    "ttl", [0, -1, 0.01, "10x", "", "s", "1h30", "-5s", True, None, float("nan"), 1e400, "2d"]
+)
+def test_a_bad_or_impossible_ttl(ttl):
+    with pytest.raises(ConfigError, match="ttl"):
+        Coordinator("memory://", ttl=ttl)
+
+
+@pytest.mark.parametrize("name", ["", "a/b", "..", "-a", "a b", "é", "a\n", "a@1", "a" * 129, 7])
+def test_a_bad_name(co, name):
+    with pytest.raises(ConfigError, match="bad election name"):
+        co.election(name)
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({}, "one schedule"),
+        ({"every": 1, "cron": "* * * * *"}, "one schedule"),
+        ({"every": "1ms"}, "too short"),
+        ({"cron": "61 * * * *"}, "bad cron expression '61"),
+        ({"cron": "* * * * * *"}, "5 fields"),
+        ({"cron": "0 0 30 2 *"}, "bad cron expression"),
+        ({"cron": "@daily", "tz": "Mars/Olympus"}, "Mars/Olympus"),
+        ({"cron": "@daily", "tz": "../etc/passwd"}, "unknown time zone"),
+        ({"cron": "@daily", "tz": "Europe"}, "unknown time zone"),
+        ({"every": 1, "catch_up": "some"}, "catch_up"),
+        ({"every": 1, "attempts": 0}, "attempts"),
+        ({"every": 1, "timeout": -1}, "timeout"),
+        ({"every": 1, "retry_on": ["KeyError"]}, "retry_on"),
+        ({"every": 1, "name": "a/b"}, "bad task name"),
+    ],
+)
+def test_a_bad_task(co, options, says):
+    with pytest.raises(ConfigError, match=says):
+        co.election("e").task(**{"name": "t", **options})(lambda run: None)
+
+
+def test_a_task_that_could_never_run(co):
+    def generator(run):
+        yield
+
+    task = co.election("e").task(every=1, name="t")
+    with pytest.raises(ConfigError, match="one argument"):
+        task(lambda: None)
+    with pytest.raises(ConfigError, match="yields"):
+        task(generator)
+
+
+def test_a_duplicate_task(co):
+    task = co.election("e").task(every=1, name="charge")
+    task(lambda run: None)
+    with pytest.raises(ConfigError, match="already has a task named 'charge'"):
+        task(lambda run: None)
+
+
+def test_the_same_election_twice(co):
+    assert co.election("e") is co.election("e")
+    with pytest.raises(ConfigError, match="other settings"):
+        co.election("e", priority=1)
+
+
+@pytest.mark.parametrize("value", ["x" * 300_000, {1, 2}, float("nan"), b"bytes"], ids=type)
+def test_a_bad_value_changes_nothing(co, value):
+    co.state.put("k", 1)
+    with pytest.raises(ConfigError, match="state key 'k'"):
+        co.state.put("k", value)
+    with pytest.raises(ConfigError, match="state key 'k'"):
+        co.state.update("k", lambda _: value)
+    assert co.state.get("k") == 1
+
+
+def test_a_store_and_a_fence_in_one_sqlite_file(tmp_path):
+    url = f"sqlite:///{tmp_path}/one.db"
+    with pytest.raises(ConfigError, match="use two files"):
+        Coordinator(url).election("e", fences=[SqlFence(url)])
+
+
+def test_a_url_is_not_a_fence(co):
+    with pytest.raises(ConfigError, match="SqlFence"):
+        co.election("e", fences=["postgresql://db/bank"])

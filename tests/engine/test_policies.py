@@ -1,0 +1,145 @@
+"""Callbacks, priority and shards, on the manual clock."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from coordinator import ConfigError
+from coordinator._decisions.shards import assign
+
+
+def join(cluster, name, **options):
+    co = cluster.coordinator(name)
+    election = co.election("e", **options)
+    cluster.advance()
+    return co, election
+
+
+def test_callbacks_run_in_order_and_the_successor_waits_for_clean_up(cluster):
+    (_, a), (_, b), heard = join(cluster, "a"), join(cluster, "b"), []
+
+    async def slowly(term):
+        heard.append(("start", term.active))
+        await asyncio.sleep(2)
+        heard.append("end")
+
+    a.on_elected(slowly)  # late, so it is told of the current term
+    a.on_deposed(slowly)
+    b.on_elected(lambda term: heard.append("b"))
+    cluster.advance(1)
+    a.resign()
+    cluster.advance()
+    assert heard == [("start", True), "end", ("start", False), "end", "b"]
+
+
+def test_a_lone_node_whose_callback_fails_backs_off(cluster):
+    co, terms = cluster.coordinator("a"), []
+    co.election("e").on_elected(lambda term: terms.append(term) or 1 / 0)
+    cluster.advance(60)
+    assert 5 <= len(terms) <= 10
+
+
+def test_a_higher_priority_takes_over_after_the_hold_off(cluster):
+    elections = [join(cluster, f"n{p}", priority=p)[1] for p in (-1, 0, 5, 3)]
+    terms = []
+    for election in elections:
+        election.on_elected(lambda term, e=election: terms.append((e, term.token)))
+    cluster.advance(19)
+    assert elections[0].is_leader
+    cluster.advance(200)
+    assert [e for e, _ in terms] == [elections[0], elections[2]]
+    assert terms[0][1] < terms[1][1]
+
+
+def test_a_crash_looping_node_moves_nothing(cluster):
+    co, leader = join(cluster, "a")
+    terms = [leader.wait(), *(shard.wait() for shard in co.shards("s", 4))]
+    for _ in range(5):
+        sick, _ = join(cluster, "b", priority=9)
+        sick.shards("s", 4)
+        cluster.advance(8)
+        cluster.crash(sick)
+    cluster.advance(60)
+    assert all(term.active for term in terms)
+
+
+class Broken:
+    def raise_to(self, stamp, timeout):
+        raise OSError("no route to the database")
+
+
+def test_a_high_priority_that_cannot_raise_its_fence_asks_ever_more_rarely(cluster):
+    (_, healthy), terms = join(cluster, "a"), []
+    healthy.on_elected(terms.append)
+    _, sick = join(cluster, "b", priority=1, fences=[Broken()])
+    with pytest.raises(TimeoutError, match="no route to the database"):
+        sick.wait(1000)
+    assert healthy.is_leader
+    assert 2 <= len(terms) <= 7
+
+
+class Fleet:
+    def __init__(self, cluster, count):
+        self.cluster, self.count, self.nodes, self.moves = cluster, count, {}, []
+
+    def add(self, name):
+        co = self.cluster.coordinator(name)
+        self.nodes[name] = co, co.shards("s", self.count)
+        for shard in self.nodes[name][1]:
+            shard.on_elected(lambda term: self.moves.append(name))
+
+    def settle(self):
+        self.moves.clear()
+        self.cluster.advance(30)
+        owners = [
+            [name for name, (_, shards) in self.nodes.items() if shards[index].is_leader]
+            for index in range(self.count)
+        ]
+        assert {len(each) for each in owners} == {1}
+        return Counter(name for [name] in owners)
+
+
+@pytest.mark.parametrize("goes", ["crash", "stop"])
+def test_shards_balance_and_only_the_necessary_ones_move(cluster, goes):
+    fleet = Fleet(cluster, 14)
+    for name in "abc":
+        fleet.add(name)
+    assert sorted(fleet.settle().values()) == [4, 5, 5]
+    fleet.add("d")
+    loads = fleet.settle()
+    assert sorted(loads.values()) == [3, 3, 4, 4]
+    assert fleet.moves == ["d"] * 3
+    co, _ = fleet.nodes.pop("a")
+    fleet.moves.clear()
+    cluster.crash(co) if goes == "crash" else co.stop()
+    early = len(fleet.moves)
+    assert sorted(fleet.settle().values()) == [4, 5, 5]
+    assert early + len(fleet.moves) == loads["a"]
+
+
+def test_another_shard_count_is_refused(cluster):
+    theirs = cluster.coordinator("a").shards("s", 4)
+    cluster.advance(1)
+    with pytest.raises(ConfigError, match="count 8 here, but 4 on node 'a'"):
+        cluster.coordinator("b").shards("s", 8)[7].wait(100)
+    cluster.advance(60)
+    assert all(shard.is_leader for shard in theirs)
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    owners=st.lists(st.sampled_from([None, *"abcdef"]), min_size=1, max_size=40),
+    members=st.lists(st.sampled_from("abcdef"), min_size=1, unique=True),
+)
+def test_assignment_is_even_and_moves_the_fewest(owners, members):
+    after = assign(owners, members)
+    loads = [after.count(member) for member in members]
+    assert sum(loads) == len(owners) and max(loads) - min(loads) <= 1
+    share, spare = divmod(len(owners), len(members))
+    held = [owners.count(member) for member in members]
+    most_kept = sum(min(n, share) for n in held) + min(spare, sum(n > share for n in held))
+    assert sum(old == new for old, new in zip(owners, after, strict=True)) == most_kept
+    assert assign(after, members) == after
