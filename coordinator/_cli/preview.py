@@ -59,7 +59,8 @@ def preview(
 
     @cache
     def times(schedule: Schedule | None) -> list[datetime]:
-        found, slot = [], after
+        found: list[datetime] = []
+        slot = after
         while schedule and len(found) < count and (later := schedule.after(slot)) is not None:
             found.append(to_datetime(slot := later))
         return found

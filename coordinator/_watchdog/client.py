@@ -47,7 +47,7 @@ class Ending:
 
 @dataclass(slots=True, eq=False)
 class Command:
-    _send: Callable[[Message], None]
+    _watchdog: "Watchdog"
     _id: int
     _pid: int | None = None
     _killed_for: str | None = None
@@ -61,16 +61,17 @@ class Command:
 
     def signal(self, which: int) -> None:
         """Signal the command alone, not its group."""
-        self._send({"kind": "signal", "id": self._id, "signal": which})
+        self._watchdog._send({"kind": "signal", "id": self._id, "signal": which})
 
     def stop(self, which: int, grace: float, cause: str) -> None:
         """Signal the whole group, and KILL it after `grace`, or sooner if the lease runs out."""
-        self._send(
+        self._watchdog._send(
             {"kind": "stop", "id": self._id, "signal": which, "grace": grace, "cause": cause}
         )
 
     def kill(self, cause: str) -> None:
         """KILL the whole group now, even if the watchdog is frozen."""
+        self._watchdog._catch_up()  # After a long pause of ours, the pid may be a stranger's.
         if self.ending is None:
             self.stop(signal.SIGKILL, 0, cause)
             self._killed_for = self._killed_for or cause
@@ -131,7 +132,7 @@ class Watchdog:
 
     def launch(self, launch: Launch, stdio: Sequence[int], hold: Hold) -> Command:
         """Start a command that may live only as long as `hold`. The caller keeps `stdio`."""
-        command = Command(self._send, next(self._ids))
+        command = Command(self, next(self._ids))
         if not self._channel:
             command._finish(Ending(cause="watchdog lost"))
             return command
@@ -149,6 +150,8 @@ class Watchdog:
     def _obstacle(self) -> str | None:
         if self._engine.address is None or self._engine.address.scheme == "memory":
             return "another process cannot reach this store by URL"
+        if not sys.executable or getattr(sys, "frozen", False):
+            return "this program has no Python interpreter to start a watchdog with"
         if (pidfd := _own_pidfd()) is None:
             return "this system has no pidfd (Linux 5.3 and later do)"
         os.close(pidfd)
@@ -157,7 +160,7 @@ class Watchdog:
     def _follow(self, hold: Hold | None) -> None:
         self._hold = hold
         if hold is None:
-            for command in self._commands.values():
+            for command in list(self._commands.values()):
                 command.kill("lease lapsed")
         lease, deadline = (asdict(hold.lease), hold.deadline) if hold else (None, 0.0)
         self._send({"kind": "lease", "lease": lease, "deadline": deadline})
@@ -167,6 +170,10 @@ class Watchdog:
             self._channel.send(message, fds)
             loop = asyncio.get_running_loop()
             self._silence = self._silence or loop.call_later(_PATIENCE, self._process.kill)
+
+    def _catch_up(self) -> None:
+        while self._channel and self._channel.read():
+            pass
 
     def _receive(self, message: Message) -> None:
         self._stop_timer()
