@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
 
 from coordinator._address import Address
@@ -159,11 +160,12 @@ class BaseCoordinator(Generic[E]):
     def _check_fences(self, fences: Iterable[Fence]) -> tuple[Fence, ...]:
         checked = tuple(fences) if isinstance(fences, Iterable) else (None,)
         store = getattr(self._engine.store.backend, "path", None)
+        store = store.resolve() if isinstance(store, Path) else None
         for fence in checked:
             if not callable(getattr(fence, "raise_to", None)):
                 raise ConfigError("bad fences: give a list of fences, such as [SqlFence(url)]")
             path = getattr(fence, "_path", None)
-            if store and path and os.path.realpath(store) == os.path.realpath(path):
+            if isinstance(path, str | os.PathLike) and store == Path(path).resolve():
                 raise ConfigError(
                     f"the store and a fence share the SQLite file {str(path)!r}, so a fenced "
                     "transaction would block the lease's renewal: use two files"

@@ -14,6 +14,7 @@ from coordinator._engine.events import describe
 from coordinator._engine.records import Doc, OutcomeUnknown, TicketGone
 from coordinator._engine.term import TermState
 from coordinator._errors import CoordinatorError
+from coordinator._model import to_datetime
 from coordinator._scheduler.calls import Call, run_key
 from coordinator._scheduler.history import turn_page
 from coordinator._scheduler.run import RunState
@@ -22,6 +23,7 @@ from coordinator._scheduler.task import Task
 if TYPE_CHECKING:
     from coordinator._scheduler.scheduler import Scheduler
 
+FAR_AHEAD_MS = 60_000
 LONGEST_SLEEP = 5.0
 """Timers do not follow the wall clock when it is stepped, so look at it this often."""
 
@@ -102,6 +104,9 @@ class Runner:
         control = await scheduler.control(term)
         doc = self._doc or await records.get(f"{keys.ledgers(election)}/{name}")
         stored: Ledger | None = doc.body or None
+        if stored and not self._doc and stored["cursor"] > self._engine.wall_ms() + FAR_AHEAD_MS:
+            advice = "a leader's clock is or was wrong: fix it, or rename the task to start afresh"
+            self._emit(WARNING, "task waits", until=to_datetime(stored["cursor"]), advice=advice)
         turned = stored and await turn_page(records, election, name, stored, term.ticket)
         leader, results = self._leading(term, control), self._results[:]
         ledger = advance(turned, self.task.policy, leader, results)
