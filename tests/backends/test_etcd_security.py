@@ -114,9 +114,9 @@ def test_wrong_credentials_are_named(secured, url, message):
 def test_a_port_of_the_other_kind_is_named(secured, etcd):
     with Driver(f"etcd://{secured.at}") as backend, pytest.raises(Unavailable, match="TLS"):
         backend.elections()
-    with Driver(etcd.url() + "?tls=true") as backend:
-        with pytest.raises((ConfigError, Unavailable), match="TLS"):
-            backend.elections()
+    either = (ConfigError, Unavailable)
+    with Driver(etcd.url() + "?tls=true") as backend, pytest.raises(either, match="TLS"):
+        backend.elections()
 
 
 def test_a_renewed_certificate_needs_no_restart(secured, tmp_path):
@@ -150,12 +150,14 @@ def test_a_rotated_password_needs_no_restart(guarded, tmp_path):
 
 
 def test_authentication_can_be_switched_on_under_a_client():
-    with Etcd(flags=["--bcrypt-cost=4"]) as server:
-        with Driver(f"etcd://app:{QUOTED}@{server.hosts()}/test") as backend:
-            lease, ticket = backend.stand()
-            enable_auth(server)
-            backend.renew(lease)
-            assert backend.commit([Leave(ticket)], []) == [None]
+    with (
+        Etcd(flags=["--bcrypt-cost=4"]) as server,
+        Driver(f"etcd://app:{QUOTED}@{server.hosts()}/test") as backend,
+    ):
+        lease, ticket = backend.stand()
+        enable_auth(server)
+        backend.renew(lease)
+        assert backend.commit([Leave(ticket)], []) == [None]
 
 
 def test_a_standby_whose_token_has_expired_watches_and_leads(tmp_path):
@@ -195,9 +197,11 @@ def test_ipv6_with_a_verified_address(sandbox):
     authority, port = Authority(sandbox.folder), sandbox.port()
     own = authority.issue(hosts=["::1"])
     flags = [f"--cert-file={own.cert}", f"--key-file={own.key}"]
-    with Etcd(flags=[*flags, f"--listen-client-urls=https://[::1]:{port}"]):
-        with Coordinator(f"etcd://[::1]:{port}?ca={authority.ca}") as co:
-            assert co.election("e").wait(30).active
+    with (
+        Etcd(flags=[*flags, f"--listen-client-urls=https://[::1]:{port}"]),
+        Coordinator(f"etcd://[::1]:{port}?ca={authority.ca}") as co,
+    ):
+        assert co.election("e").wait(30).active
 
 
 def test_a_host_name_is_resolved_again_on_reconnect(etcd, namespace, monkeypatch):

@@ -43,7 +43,7 @@ class Row:
     @property
     def score(self):
         ours = getattr(self.ours, self.by)
-        if not self.theirs:
+        if not self.theirs or not ours:
             return ours
         theirs = getattr(self.theirs, self.by)
         return ours / theirs if theirs else None
@@ -82,7 +82,9 @@ class Bench(ExitStack):
 
     @cached_property
     def zookeeper(self):
-        return self.enter_context(ZooKeeper())
+        # As in production, unlike in tests: writes reach the disk, as etcd's do, and the JIT is on.
+        server = ZooKeeper(config={"forceSync": "yes"}, jvm=["-XX:TieredStopAtLevel=4"])
+        return self.enter_context(server)
 
     @cached_property
     def postgresql(self):

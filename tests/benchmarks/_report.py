@@ -32,7 +32,7 @@ def cells(row):
         tail = f" (p99 {number(of.p99)}, n={of.samples:,})" if of.samples > 1 else ""
         return f"{number(of.median)} {row.unit}".strip() + tail
 
-    scale = "x" if row.theirs else row.unit
+    scale = "x" if row.theirs and row.at_most != 0 else row.unit
     target = ""
     for word, bound in (("at most", row.at_most), ("at least", row.at_least)):
         if bound is not None:
@@ -42,7 +42,7 @@ def cells(row):
         row.store,
         figure(row.ours),
         f"{row.peer}: {figure(row.theirs)}" if row.theirs else "",
-        f"{number(row.score)} x" if row.theirs and row.score is not None else "",
+        f"{number(row.score)} x" if row.theirs and row.score else "",
         target,
         {True: "met", False: "**missed**", None: ""}[row.met],
     ]

@@ -1,0 +1,72 @@
+"""Ten thousand elections in one process, at a TTL of 4 s."""
+
+import time
+from functools import partial
+from types import SimpleNamespace
+
+from tests.benchmarks._gauges import gauges
+from tests.benchmarks._processes import program
+
+TTL = 4
+
+
+def run(bench):
+    most = bench.size(10_000, 1000)
+    for store in bench.stores:
+        one, ten, tenth, full = (_measure(bench, store, n) for n in (1, 10, most // 10, most))
+        record, name = partial(bench.record, store=store), f"{most:,} elections"
+        record(f"Threads for {name}", full.threads, "", peer=("10", ten.threads), at_most=1)
+        record(f"Memory for {name}", full.memory, "MiB", at_most=100)
+        what = f"Idle requests a renewal for {name}"
+        record(what, full.requests, "", peer=("1", one.requests), at_most=1)
+        fewer = f"{most // 10:,}"
+        record(f"Joining {name}", full.join, "ms", peer=(fewer, tenth.join), at_most=12)
+        record(f"Failing over {name}", full.move, "ms", peer=(fewer, tenth.move), at_most=12)
+        record(f"Leases lapsed with {name}", full.lapses, "", at_most=0)
+
+
+def _measure(bench, store, count):
+    server = bench.server(store)
+    url = server.url(bench.namespace())
+    leader, standby = (program(bench, "many", url, TTL, count) for _ in range(2))
+    leader.expect("ready")
+    standby.expect("ready")
+
+    began = leader.tell()
+    joined = leader.expect("lead")[0]
+    requests = _at_rest(server, leader)
+    threads, memory = leader.status("Threads"), leader.mebibytes
+
+    standby.tell()
+    standby.expect("joined")
+    _at_rest(server, standby)
+    memory = max(memory, standby.mebibytes)
+    lapses = _lapses(leader)
+    stopped = leader.tell()
+    moved = standby.expect("lead")[0]
+    lapses += _lapses(standby)
+    standby.tell()
+    leader.process.wait(120)
+    standby.process.wait(120)
+    join, move = (joined - began) * 1000, (moved - stopped) * 1000
+    return SimpleNamespace(
+        join=join, move=move, threads=threads, memory=memory, requests=requests, lapses=lapses
+    )
+
+
+def _lapses(node):
+    node.tell()
+    return int(node.expect("lapses")[1].split()[1])
+
+
+def _at_rest(server, node):
+    """Wait out the work that follows joining, and count the requests from one renewal to the next."""
+    totals, since = [], time.monotonic()
+    for _ in range(45):
+        while node.expect("renewed")[0] < since:
+            pass
+        totals.append(gauges(server)["requests"])
+        since = time.monotonic()
+        if len(totals) > 2 and totals[-1] - totals[-2] == totals[-2] - totals[-3]:
+            break
+    return totals[-1] - totals[-2]
