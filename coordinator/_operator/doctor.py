@@ -1,0 +1,160 @@
+"""The checks that are the same on every store. Each back end adds its own, through `inspect`."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from coordinator._decisions.card import Card
+from coordinator._engine import keys
+from coordinator._engine.engine import Engine
+from coordinator._errors import CoordinatorError
+from coordinator._operator.reports import each_election, election_names, queue_of, some
+from coordinator.backend import Finding, Join, Lease, Ticket
+
+MAX_SKEW = 1.0
+POLL = 0.02
+SCRATCH = "doctor"
+SCRATCH_ELECTION = f"doctor@0{keys.MEMBERS}"
+"""No user can name it, and `status` does not list it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """From a running coordinator. Its clock is between `least` and `most` seconds ahead of ours."""
+
+    node: str
+    least: float
+    most: float
+    asked: float
+    granted: float
+
+
+async def examine(engine: Engine, election: str | None, limit: float) -> list[Finding]:
+    """Each check is given `limit` seconds, and one that fails does not hide the others."""
+    store = engine.store
+    inspecting = store.attempt(store.backend.inspect(), 3 * limit)
+    settings = asyncio.ensure_future(_checked("settings", inspecting))
+    findings = await _checked("reachability", store.within(_reach(engine), limit))
+    if findings[0].level == "ok":
+        findings += await _checked("write", _write(engine, limit))
+        findings += await _checked("candidates", _candidates(engine, election, limit))
+    return findings + await settings
+
+
+async def _checked(check: str, work: Awaitable[list[Finding]]) -> list[Finding]:
+    try:
+        return await work
+    except CoordinatorError as error:
+        advice = "check the URL, the network and this login's rights, then run doctor again"
+        return [Finding(check, "error", str(error), advice)]
+
+
+async def _reach(engine: Engine) -> list[Finding]:
+    await engine.records.get(keys.PROBE)
+    return [Finding("reachability", "ok", f"{engine.store.where} answers")]
+
+
+async def _write(engine: Engine, limit: float) -> list[Finding]:
+    """Do all that a leader does: take a lease, renew it, join, and write under the ticket."""
+    store, now = engine.store, engine.runtime.now
+    lease = await store.attempt(store.backend.grant(engine.ttl), limit)
+    try:
+        sent = now()
+        await store.attempt(store.backend.renew(lease), limit)
+        renewal = now() - sent
+        ticket = await store.join((lease, Join(SCRATCH_ELECTION, Card(engine.node).encode())))
+        key = f"{SCRATCH}/write"
+        await store.within(engine.records.edit(key, lambda _: {"by": engine.node}, ticket), limit)
+        await store.within(engine.records.edit(key, lambda _: None), limit)
+    finally:
+        with suppress(CoordinatorError):
+            await store.attempt(store.backend.revoke(lease))
+    wrote = Finding("write", "ok", "took a lease and a ticket, and wrote and deleted a record")
+    return [wrote, *judge_lease(engine.ttl, lease, renewal)]
+
+
+def judge_lease(asked: float, lease: Lease, renewal: float) -> Iterator[Finding]:
+    detail = f"asked for {asked:g}s and was granted {lease.ttl:g}s"
+    if abs(lease.ttl - asked) > 0.01:
+        advice = (
+            f"failover takes the granted time: ask for {lease.ttl:g}s, or change the store's limits"
+        )
+        yield Finding("ttl", "warning", detail, advice)
+    else:
+        yield Finding("ttl", "ok", detail)
+    detail = f"a renewal took {renewal * 1000:.0f} ms"
+    if renewal > lease.ttl / 4:
+        yield Finding("latency", "warning", detail, "raise the TTL, or the lease will lapse often")
+    else:
+        yield Finding("latency", "ok", detail)
+
+
+async def _candidates(engine: Engine, election: str | None, limit: float) -> list[Finding]:
+    names = [election] if election else await engine.store.within(election_names(engine), limit)
+    queues = dict(zip(names, await each_election(engine, names, queue_of, limit), strict=True))
+    cards = {ticket.lease: Card.of(ticket) for queue in queues.values() for ticket in queue}
+    nodes = {lease: card.node for lease, card in cards.items() if not card.foreign}
+    findings = list(_judge_queues(queues))
+    if nodes:
+        answers = await engine.store.within(_probe(engine, set(nodes), limit / 2), 2 * limit)
+        if silent := [node for lease, node in nodes.items() if lease not in answers]:
+            advice = "see whether it is frozen, cut off or has just died; run one doctor at a time"
+            findings.append(Finding("answers", "warning", f"none from {some(silent)}", advice))
+        findings += judge_answers(list(answers.values()))
+    return findings
+
+
+def _judge_queues(queues: dict[str, list[Ticket]]) -> Iterator[Finding]:
+    total = sum(map(len, queues.values()))
+    yield Finding("candidates", "ok", f"{total:,} in {len(queues):,} election(s)")
+    if empty := [name for name, queue in queues.items() if not queue]:
+        advice = "start its candidates, unless it is no longer used"
+        yield Finding("candidates", "warning", f"nobody stands in {some(empty)}", advice)
+    if lone := [name for name, queue in queues.items() if len(queue) == 1]:
+        advice = "start another on a second host, or nobody can take over"
+        yield Finding("candidates", "warning", f"only one stands in {some(lone)}", advice)
+    counts = Counter((name, Card.of(t).node) for name, queue in queues.items() for t in queue)
+    if shared := sorted({node for (_, node), count in counts.items() if count > 1}):
+        advice = "give each its own --node, or `handover --to` cannot tell them apart"
+        yield Finding("candidates", "warning", f"several are called {some(shared)}", advice)
+
+
+async def _probe(engine: Engine, leases: set[str], patience: float) -> dict[str, Answer]:
+    """A clock in a reply was read after we sent the request, and before we saw the reply."""
+    records, runtime = engine.records, engine.runtime
+    request = {"id": runtime.new_id()}
+    answers: dict[str, Answer] = {}
+    sent, deadline = runtime.wall(), runtime.now() + patience
+    await records.edit(keys.PROBE, lambda _: request)
+    while len(answers) < len(leases) and runtime.now() < deadline:
+        await asyncio.sleep(POLL)
+        for doc in await records.read(keys.PROBE_REPLIES):
+            lease, reply = doc.key.rpartition("/")[2], doc.body
+            if lease in leases and lease not in answers and reply["id"] == request["id"]:
+                least, most = (reply["clock"] / 1000 - ours for ours in (runtime.wall(), sent))
+                answers[lease] = Answer(reply["node"], least, most, reply["asked"], reply["ttl"])
+    # If another doctor has asked since, the clearing up is left to that one.
+    if not (await records.edit(keys.PROBE, lambda old: None if old in (request, {}) else old)).body:
+        replies = await records.read(keys.PROBE_REPLIES)
+        await asyncio.gather(*(records.edit(doc.key, lambda _: None) for doc in replies))
+    return answers
+
+
+def judge_answers(answers: list[Answer]) -> Iterator[Finding]:
+    if not answers:
+        return
+    clocks = [*answers, Answer("this host", 0, 0, 0, 0)]
+    fast, slow = max(clocks, key=lambda c: c.least), min(clocks, key=lambda c: c.most)
+    if (skew := fast.least - slow.most) > MAX_SKEW:
+        detail = f"the clock of {fast.node} is at least {skew:.1f}s ahead of that of {slow.node}"
+        advice = "run NTP on every host: skew makes slots early or late, though never two leaders"
+        yield Finding("clocks", "warning", detail, advice)
+    else:
+        bound = max(c.most for c in clocks) - min(c.least for c in clocks)
+        yield Finding("clocks", "ok", f"{len(answers)} node(s) and this host, within {bound:.2f}s")
+    if other := [a for a in answers if abs(a.asked - a.granted) > 0.01]:
+        detail = some([f"{a.node} asked for {a.asked:g}s and has {a.granted:g}s" for a in other])
+        advice = "ask for what is granted, or change the store's limits"
+        yield Finding("ttl", "warning", detail, advice)
