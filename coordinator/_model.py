@@ -6,11 +6,12 @@ import re
 from collections.abc import Awaitable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from coordinator._errors import ConfigError
 
 Duration: TypeAlias = float | timedelta | str
+CatchUp: TypeAlias = Literal["latest", "all", "none"]
 
 MAX_NAME = 128
 MAX_VALUE_BYTES = 256 * 1024

@@ -12,12 +12,15 @@ from typing import Literal, NotRequired, TypeAlias, TypedDict
 
 from coordinator._decisions.control import Control, is_paused, pauses_of
 from coordinator._decisions.schedule import EachTerm, Schedule
+from coordinator._model import CatchUp
 
 MAX_CATCH_UP = 1000
 MAX_OPEN = 100
 """With `overlap`, how many runs of one task may be open at once."""
 
-CatchUp: TypeAlias = Literal["latest", "all", "none"]
+EARLY_MS = 20
+"""A claim is made this long before its slot, so that the store's write does not delay the run."""
+
 Outcome: TypeAlias = Literal["succeeded", "failed", "interrupted", "skipped"]
 
 
@@ -157,8 +160,15 @@ def settle(ledger: Ledger, result: Result, attempts: int, *, undoes: bool) -> Le
 def wake_at(ledger: Ledger, task: Policy, leader: Leading) -> int | None:
     """When the mere passing of time will next give `advance` something to do."""
     waiting = (work["entry"] for work in ledger["open"] if work["state"] == "waiting")
-    times = [task.schedule.after(ledger["cursor"]), *(_retry_at(e, leader) for e in waiting)]
-    return min((time for time in times if time is not None and time > leader.now), default=None)
+    times = [_retry_at(entry, leader) for entry in waiting]
+    if (slot := task.schedule.after(ledger["cursor"])) is not None:
+        times += [slot - _head_start(task), slot]
+    return min((time for time in times if time > leader.now), default=None)
+
+
+def _head_start(task: Policy) -> int:
+    # A crash between claim and start uses up an attempt, and a task with one has none to spare.
+    return EARLY_MS if task.attempts > 1 else 0
 
 
 def _retry_at(entry: Entry, leader: Leading) -> int:
@@ -191,8 +201,11 @@ def _claim(ledger: Ledger, task: Policy, leader: Leading) -> Ledger:
         return ledger
 
     first = task.schedule.after(ledger["cursor"])
-    if first is None or first > leader.now:
+    if first is None:
         return ledger
+    if first > leader.now:
+        early = room and not paused and first <= leader.now + _head_start(task)
+        return start({**ledger, "cursor": first}, first, None, 1, leader) if early else ledger
     if paused:
         return _skip(ledger, task, leader, leader.now, "paused")
     if not room:
@@ -213,7 +226,7 @@ def _claim(ledger: Ledger, task: Policy, leader: Leading) -> Ledger:
 
 def start(ledger: Ledger, slot: int, trigger: str | None, attempt: int, leader: Leading) -> Ledger:
     entry: Entry = {"slot": slot, "node": leader.node, "token": leader.token}
-    entry["attempt"], entry["started"] = attempt, leader.now
+    entry["attempt"], entry["started"] = attempt, leader.now if trigger else max(leader.now, slot)
     if trigger:
         entry["trigger"] = trigger
     return {**ledger, "open": [*ledger["open"], {"state": "running", "entry": entry}]}

@@ -5,8 +5,6 @@ from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from coordinator._decisions.ledger import CatchUp, Policy
-from coordinator._decisions.schedule import parse_schedule
 from coordinator._engine import keys
 from coordinator._engine.callbacks import Callbacks
 from coordinator._engine.election import Candidate
@@ -15,12 +13,13 @@ from coordinator._engine.term import TermState
 from coordinator._errors import ConfigError
 from coordinator._faces import aio_handles, sync_handles
 from coordinator._faces.handles import INSIDE
-from coordinator._model import Duration, seconds
-from coordinator._scheduler.scheduler import Scheduler
-from coordinator._scheduler.task import Task
+from coordinator._model import CatchUp, Duration, seconds
 
+# The scheduler loads with the first task: a plain candidate is smaller without it.
 if TYPE_CHECKING:
     from coordinator._faces.coordinators import BaseCoordinator
+    from coordinator._scheduler.scheduler import Scheduler
+    from coordinator._scheduler.task import Task
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -80,6 +79,10 @@ class BaseElection(BaseObserver):
         retry_on: type[BaseException] | Iterable[type[BaseException]] = (),
     ) -> Callable[[F], F]:
         """Run the decorated function, given a `Run`, on the leader at each due time."""
+        from coordinator._decisions.ledger import Policy
+        from coordinator._decisions.schedule import parse_schedule
+        from coordinator._scheduler.task import Task
+
         schedule = parse_schedule(every, cron, tz)
         limit = None if timeout is None else seconds(timeout, "timeout")
         errors = tuple(retry_on) if isinstance(retry_on, Iterable) else (retry_on,)
@@ -99,22 +102,24 @@ class BaseElection(BaseObserver):
 
         return register
 
-    def _define(self, task: Task) -> None:
+    def _define(self, task: "Task") -> None:
         """Add a task, or replace the one that has its name."""
+        from coordinator._scheduler.scheduler import Scheduler
+
+        def add() -> None:
+            if self._scheduler is None:
+                self._scheduler = Scheduler(self._candidate)
+                self._candidate.add_duty(self._scheduler)
+            self._scheduler.add(task)
+
         self._task_names = self._task_names or set()
         self._task_names.add(task.policy.name)
-        self._coordinator._apply(lambda: self._task_duty().add(task))
+        self._coordinator._apply(add)
 
     def _undefine(self, name: str) -> None:
         assert self._task_names
         self._task_names.remove(name)
-        self._coordinator._apply(lambda: self._task_duty().remove(name))
-
-    def _task_duty(self) -> Scheduler:
-        if self._scheduler is None:
-            self._scheduler = Scheduler(self._candidate)
-            self._candidate.add_duty(self._scheduler)
-        return self._scheduler
+        self._coordinator._apply(lambda: self._scheduler and self._scheduler.remove(name))
 
     def _callback_duty(self) -> Callbacks:
         if self._callbacks is None:

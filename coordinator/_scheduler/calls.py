@@ -6,7 +6,7 @@ from dataclasses import replace
 from logging import DEBUG, ERROR
 from typing import Any
 
-from coordinator._decisions.ledger import Entry, Open, Outcome, Result
+from coordinator._decisions.ledger import EARLY_MS, Entry, Open, Outcome, Result
 from coordinator._engine.engine import Engine
 from coordinator._engine.events import describe
 from coordinator._engine.term import TermState
@@ -80,7 +80,10 @@ class Call:
 
     async def _attempt(self) -> None:
         engine, task, run = self._engine, self._task, self.run
-        lateness = max(0.0, engine.runtime.wall() - self.work["entry"]["slot"] / 1000)
+        slot = self.work["entry"]["slot"] / 1000
+        if (early := slot - engine.runtime.wall()) > 0:
+            await asyncio.sleep(min(early, EARLY_MS / 1000) + 0.00001)
+        lateness = max(0.0, engine.runtime.wall() - slot)
         self._emit(DEBUG, "run started", attempt=run.attempt, lateness=lateness)
         timer, error = None, None
         if task.timeout is not None:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from coordinator._decisions.ledger import CatchUp, Policy
+from coordinator._decisions.ledger import Policy
 from coordinator._errors import ConfigError
-from coordinator._model import check_name
+from coordinator._model import CatchUp, check_name
 from coordinator._scheduler.run import RunState
 
 MAX_ATTEMPTS = 1000
