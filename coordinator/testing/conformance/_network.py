@@ -141,9 +141,11 @@ class Network:
         backend, relay = _relayed(bench)
         lease = await backend.grant(LONG)
         relay.drop_next_reply(to=b"lost-reply")
-        await until(lambda: join(backend, lease, value=b"lost-reply"), "the join")
+        await until(lambda: join(backend, lease, "lost-reply", b"lost-reply"), "the join")
         assert relay.dropped
-        assert await bench.connect().queue("e") == [await join(backend, lease)]
+        assert await bench.connect().queue("lost-reply") == [
+            await join(backend, lease, "lost-reply")
+        ]
 
     @case
     async def test_idle_watches_cost_no_requests_of_their_own(self, bench: Bench) -> None:
