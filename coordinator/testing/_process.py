@@ -25,7 +25,7 @@ class Killed(BaseException):
 
 
 class Strand:
-    """A real thread for sync user code. It runs only as a step of its loop, while all else waits."""
+    """A real thread for sync user code. It runs as a step of its loop, while all else waits."""
 
     def __init__(self, loop: "UserLoop", work: Callable[[], Any], end: Callable[[Outcome], None]):
         self._loop, self._work, self._end = loop, work, end

@@ -17,7 +17,7 @@ Step: TypeAlias = tuple[asyncio.Handle, contextvars.Context, Callable[..., objec
 
 LATENESS = 2e-6
 """Every timer is this late, so that rounding never shows it a clock that is not yet due."""
-MAX_STEPS_AT_ONCE = 2_000_000
+MAX_STEPS_AT_ONCE = 1_000_000
 
 
 class Stuck(CoordinatorError):
@@ -143,7 +143,7 @@ class Loop(asyncio.AbstractEventLoop):
         except Stuck:
             raise
         except Exception as error:
-            self.call_exception_handler({"exception": error})
+            self.call_exception_handler({"exception": error, "message": f"in {callback!r}"})
 
     def release(self) -> None:
         self.stops -= 1
@@ -216,7 +216,9 @@ class Loop(asyncio.AbstractEventLoop):
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         if not self.dead:
-            self.world.errors.append(context.get("exception") or RuntimeError(context["message"]))
+            error = context.get("exception") or RuntimeError()
+            error.add_note(context["message"])
+            self.world.errors.append(error)
 
     def get_debug(self) -> bool:
         return False

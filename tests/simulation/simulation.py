@@ -1,0 +1,177 @@
+"""One seed: the real engine and scheduler through a storm and a calm, and the checker's verdict."""
+
+import json
+import logging
+from dataclasses import dataclass
+from traceback import format_exception
+
+from coordinator import Unavailable
+from coordinator._drills.checker import PATIENCE, Verdict, check
+from coordinator._drills.history import Belief, Entry, History, Slots, Task
+from coordinator._operator import reports
+from coordinator.testing._cluster import VirtualCoordinator
+from coordinator.testing._network import Link
+from coordinator.testing._process import Process
+from coordinator.testing._world import World
+from coordinator_backends.memory import MemoryStore
+from tests.simulation.banks import ModelBank
+from tests.simulation.faults import Nemesis
+from tests.simulation.service import AUDIT_EVERY, STEPS, TRANSFER_EVERY, Node
+
+EPOCH = 1_900_000_200
+
+
+@dataclass(frozen=True)
+class Result:
+    history: History
+    verdict: Verdict
+    problems: list[str]
+    """What went wrong besides the promises, such as an exception that nobody caught."""
+
+    @property
+    def failures(self):
+        broken = [each for each in self.verdict.promises if each.outcome != "held"]
+        lines = [f"promise {p.number} {p.outcome}: {line}" for p in broken for line in p.details]
+        return lines + self.problems + list(self.verdict.doubts)
+
+
+class WitnessedStore(MemoryStore):
+    """Keeps a ledger of the election's fenced state, as the bank does of its rows."""
+
+    def __init__(self, now, removed):
+        super().__init__(now)
+        self.ledger, self._removed = [], removed
+
+    def _remove(self, ticket):
+        self._removed(ticket)
+        super()._remove(ticket)
+
+    def _write(self, key, value):
+        if key.endswith("-signed"):
+            self.ledger.append(Entry(*json.loads(value)["body"]["value"], resource="state"))
+        return super()._write(key, value)
+
+
+class Simulation:
+    ttl = 4.0
+    storm = 13.0
+    """No fault begins after this."""
+
+    def __init__(self, seed, bank=None, trace=None):
+        self.seed = seed
+        self.world = world = World(seed, EPOCH)
+        self.trace = trace and (lambda text: trace(f"{world.now:10.6f} {text}"))
+        random = world.random
+        self.nemesis = Nemesis(self)
+        self.store = WitnessedStore(lambda: world.now, self.nemesis.removed)
+        self.bank = bank or (ModelBank() if random.random() < 0.85 else None)
+        self.sharded = random.random() < 0.1
+        self.election = "bank@0" if self.sharded else "bank"
+        self.priorities = (0, 1, 2) if random.random() < 0.15 else (0,)
+        self.drain = random.choice((0, 0.3, 2, 6))
+        self.options = {
+            task: {
+                "catch_up": random.choice(("latest", "all", "none")),
+                "overlap": random.random() < 0.3,
+                "attempts": random.choice((1, 2, 3)),
+                "timeout": random.choice((None, None, 3)),
+                "retry_on": random.choice(((), Unavailable)),
+            }
+            for task in ("transfer", "audit")
+        }
+        self.beliefs, self.attempts, self.writes = [], [], []
+        self.conflicts, self.problems, self.nodes, self.everybody = [], [], [], []
+        self._highest = 0
+        self.operator = VirtualCoordinator(Link(Process(world), self.store), ttl=self.ttl)
+
+    def add_node(self):
+        self.nodes.append(Node(self, f"n{len(self.everybody)}"))
+        self.everybody.append(self.nodes[-1])
+
+    def look(self):
+        """Ask every node whether it leads, a frozen one too: it might wake at this instant."""
+        now = self.world.now
+        for node in self.nodes:
+            if term := node.election.term:
+                self.beliefs.append(Belief(node.name, term.token, now, now))
+                if term.token > self._highest:
+                    self._highest = term.token
+                    self.store.ledger.append(
+                        Entry(node.name, term.token, "raise", resource="state")
+                    )
+
+    def _keep_looking(self):
+        self.look()
+        self.world.after(self.ttl / 4, self._keep_looking)
+
+    def run(self):
+        logger = logging.getLogger("coordinator")
+        level = logger.level
+        logger.setLevel(logging.CRITICAL)
+        try:
+            return self._play()
+        except Exception as error:
+            error.add_note(f"replay with: python -m tests.simulation --seed {self.seed}")
+            raise
+        finally:
+            for process in (self.operator._runtime, *(node.process for node in self.everybody)):
+                process.crash()
+            self.world.run(0)
+            logger.setLevel(level)
+
+    def _play(self):
+        world = self.world
+        for _ in range(world.random.choice((2, 3, 3, 3, 4))):
+            self.add_node()
+        self._quiet_start = world.random.random() < 0.8
+        self.nemesis.plan(start=0.5 if self._quiet_start else 0)
+        self._keep_looking()
+        self.nemesis.wait_for_calm()
+        calm = world.now
+        self.nodes[-1].spawn(self.nodes[-1].tally)
+        # Most seeds are settled soon. Only a failure needs all the patience.
+        while True:
+            world.run(self.ttl * 1.25)
+            result = self._judge(calm)
+            if not result.failures or world.now > calm + 2 * PATIENCE * self.ttl:
+                return result
+
+    def _judge(self, calm):
+        runs = self.operator._runtime.run(reports.runs(self.operator._engine, self.election))
+        slots = [
+            Slots(run["task"], run["slot"], run.get("until", run["slot"]), run["outcome"])
+            for run in runs
+            if not run.keys() & {"state", "retried", "trigger"}
+        ]
+        tasks = []
+        for name, every in (("transfer", TRANSFER_EVERY * 1000), ("audit", AUDIT_EVERY * 1000)):
+            last = int((EPOCH + calm) * 1000) // every * every + every
+            # A task starts when it first has a leader, and an early storm may put that off.
+            first = EPOCH * 1000 + every
+            if not self._quiet_start:
+                first = min((each.first for each in slots if each.task == name), default=last)
+            steps = STEPS if self.bank and name == "transfer" else ()
+            tasks.append(Task(name, every, first, last, steps, undoes=bool(self.bank)))
+        marks = self.operator.state.get("tally") or []
+        updates = [Entry("", 0, run=mark, step="update", resource="tally") for mark in marks]
+        history = History(
+            scenario="simulation",
+            backend="memory",
+            ttl=self.ttl,
+            start=0.0,
+            end=self.world.now,
+            seed=self.seed,
+            nodes=tuple(node.name for node in self.everybody),
+            tasks=tuple(tasks),
+            faults=tuple(self.nemesis.faults),
+            beliefs=tuple(self.beliefs),
+            attempts=tuple(self.attempts),
+            writes=tuple(self.writes),
+            slots=tuple(slots),
+            ledger=(*(self.bank.read() if self.bank else ()), *self.store.ledger, *updates),
+        )
+        problems = self.problems + ["".join(format_exception(e)) for e in self.world.errors]
+        problems += [
+            f"{mark} raised Conflict and landed" for mark in self.conflicts if mark in marks
+        ]
+        return Result(history, check(history), problems)
