@@ -118,7 +118,7 @@ class FileFence:
                 stored = self._stored(stamp)
                 chosen = choose(stored)
                 if chosen != stored:
-                    self._path(stored).rename(self._path(chosen))
+                    self._marker(stored).rename(self._marker(chosen))
                 elif chosen != stamp:
                     return stored
                 self._take_over(chosen)
@@ -146,7 +146,7 @@ class FileFence:
             _sync(self._folder / parent)
 
     def _stored(self, stamp: Stamp) -> Stamp:
-        home = self._path(stamp).parent
+        home = self._marker(stamp).parent
         if not home.exists() or not os.listdir(home):
             self._create(stamp)
         names = [name for name in os.listdir(home) if not name.startswith(".")]
@@ -162,7 +162,7 @@ class FileFence:
 
     def _create(self, stamp: Stamp) -> None:
         """A rename onto a folder that is not empty fails, so only the first of several succeeds."""
-        path = self._path(stamp)
+        path = self._marker(stamp)
         draft = path.parent.with_name(f".{secrets.token_hex(8)}")
         try:
             (draft / path.name).mkdir(parents=True)
@@ -170,12 +170,12 @@ class FileFence:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def _path(self, stamp: Stamp) -> Path:
+    def _marker(self, stamp: Stamp) -> Path:
         name = f"{_FORMAT},{stamp.origin},{stamp.token},{stamp.term}"
         return self._folder / _HOME / stamp.namespace / stamp.election / name
 
     def _staging(self, stamp: Stamp) -> Path:
-        return self._path(stamp) / f"term-{stamp.term}"
+        return self._marker(stamp) / f"term-{stamp.term}"
 
 
 def _sync(path: Path) -> None:
