@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
@@ -47,8 +48,16 @@ def queue(url: str) -> list[str]:
     return [candidate["node"] for candidate in status["candidates"]]
 
 
-def hand_over(url: str, target: str, limit: float) -> None:
-    _ask(url, lambda engine: controls.handover(engine, ELECTION, target), limit)
+def hand_over(url: str, target: str, limit: float) -> float:
+    """Return when the request was made, which leaves out the time that it took to connect."""
+
+    async def request(engine: Engine) -> float:
+        await reports.queue_of(engine, ELECTION)
+        asked = time.monotonic()
+        await controls.handover(engine, ELECTION, target)
+        return asked
+
+    return _ask(url, request, limit + _LIMIT)
 
 
 def slots(url: str) -> list[Slots]:

@@ -29,6 +29,7 @@ class Stalled(Exception):
 class Injection:
     """A fault in progress. It counts only if the scenario sees it take effect."""
 
+    start: float
     took_effect: bool = False
 
 
@@ -163,9 +164,9 @@ class Director:
             f"{' and '.join(nodes)} to exit after SIGTERM",
         )
 
-    def hand_over(self, target: str) -> None:
+    def hand_over(self, target: str) -> float:
         try:
-            access.hand_over(self.stage.url, target, PATIENCE * self.ttl)
+            return access.hand_over(self.stage.url, target, PATIENCE * self.ttl)
         except CoordinatorError as error:
             raise Stalled(f"the handover to {target} failed: {error}") from None
 
@@ -201,8 +202,8 @@ class Director:
     @contextmanager
     def fault(self, name: str, node: str | None, story: str) -> Iterator[Injection]:
         self.say(story)
-        injection, start = Injection(), time.monotonic()
+        fault = Injection(time.monotonic())
         try:
-            yield injection
+            yield fault
         finally:
-            self.faults.append(Fault(name, node, start, time.monotonic(), injection.took_effect))
+            self.faults.append(Fault(name, node, fault.start, time.monotonic(), fault.took_effect))

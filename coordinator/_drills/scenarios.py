@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from coordinator._drills.bank import AMOUNT
 from coordinator._drills.director import Director
+from coordinator._drills.history import Belief
 from coordinator._drills.journal import Point
 from coordinator._drills.stage import NODES, Need
 from coordinator._lab.relay import Direction
@@ -19,12 +20,20 @@ _CUTS: dict[Direction, str] = {
 
 def handover(d: Director) -> None:
     old = d.leader()
-    target = d.random.choice([node for node in NODES if node != old.node])
-    with d.fault(
-        "handover", old.node, f"the operator asks {old.node} to hand over to {target}"
-    ) as f:
-        d.hand_over(target)
-        f.took_effect = d.successor(old.token).node == target
+    _hand_over(d, old, _other_than(d, old.node))
+
+
+def _other_than(d: Director, node: str) -> str:
+    return d.random.choice([other for other in NODES if other != node])
+
+
+def _hand_over(d: Director, old: Belief, target: str) -> None:
+    story = f"the operator asks {old.node} to hand over to {target}"
+    with d.fault("handover", old.node, story) as fault:
+        fault.start = d.hand_over(target)
+        d.wait(lambda: d.leader().node == target, f"{target} to lead")
+        fault.took_effect = True
+    d.successor(old.token)
 
 
 def crash(d: Director) -> None:
@@ -141,7 +150,7 @@ def _lose_members(d: Director, name: str, count: int, outage: float) -> None:
 def clock_skew(d: Director) -> None:
     """The worst order: a leader runs ahead of time, and its successor is behind."""
     old, skew = d.leader(), 1.5 * d.ttl
-    target = d.random.choice([node for node in NODES if node != old.node])
+    target = _other_than(d, old.node)
     with (
         d.fault(f"clock +{skew:g} s", old.node, f"{old.node}'s clock jumps {skew:g} s ahead") as a,
         _skewed(d, old.node, skew),
@@ -152,10 +161,7 @@ def clock_skew(d: Director) -> None:
             d.fault(f"clock -{d.ttl:g} s", target, f"{target}'s falls {d.ttl:g} s behind") as b,
             _skewed(d, target, -d.ttl),
         ):
-            with d.fault("handover", old.node, f"{old.node} hands over to {target}") as moved:
-                d.hand_over(target)
-                moved.took_effect = True
-            d.successor(old.token)
+            _hand_over(d, old, target)
             b.took_effect = d.ahead_by(target) < -d.ttl / 2
     d.say("the clocks are set right")
 
