@@ -18,6 +18,7 @@ from coordinator_backends.zookeeper._wire import Session
 T = TypeVar("T")
 
 _GUEST_TIMEOUT = 8.0
+_BREATH = 0.05
 
 
 def lease_id(session_id: int) -> str:
@@ -39,7 +40,7 @@ class Ensemble:
         self._links: set[Link] = set()
         self._reopening: asyncio.Task[None] | None = None
         self._turn = random.randrange(len(endpoints))
-        self._tick = 0.0
+        self._tick = self._latency = 0.0
         self._closed = False
 
     async def link(self, lease: Lease | None = None) -> Link:
@@ -93,7 +94,7 @@ class Ensemble:
             if not link.standalone:
                 await link.touch()
                 await asyncio.wait([link.ended], timeout=0.6 * self._tick)
-            await link.confirm()
+            await self._confirm(link)
 
         await self.run(renew_on, lease)
 
@@ -104,10 +105,12 @@ class Ensemble:
             if link and await link.end_session():
                 return
         with suppress(LeaseLost):
-            link = await self._dial(_session_of(lease), pings=False, confirm=False)
-            if not await link.end_session():
-                link.fail("the session could not be closed")
-                raise Unavailable(str(link.failure))
+            # A holder that is still alive may take its session back before we can close it.
+            for _ in range(10):
+                link = await self._dial(_session_of(lease), pings=False, confirm=False)
+                if await link.end_session():
+                    return
+            raise Unavailable(str(link.failure))
 
     async def tick(self, link: Link) -> float:
         """The server's tick. Nothing reports it, but the shortest timeout granted is two ticks."""
@@ -177,30 +180,31 @@ class Ensemble:
     async def _dial(self, session: Session | float, *, pings: bool, confirm: bool = True) -> Link:
         """Reach whichever member answers first.
 
-        A silent member holds up the next for an eighth of the timeout, but is not given up on, and
-        the wait doubles: on a slow network, attempts would otherwise keep taking the session from
-        each other. Members that refuse are asked again meanwhile, since they may be electing.
+        A silent member holds up the next for a while, but is not given up on. Each such wait is
+        twice the last, or on a slow network attempts would keep taking the session from each
+        other. Members that refuse are asked again meanwhile, since they may be electing.
         """
         timeout = session.timeout if isinstance(session, Session) else session
-        stagger = min(timeout / 8, 2.0)
+        stagger = min(self._patience(timeout), 2.0)
         attempts: dict[asyncio.Task[None], Link] = {}
         failures: dict[Endpoint, CoordinatorError] = {}
+        latest, next_start = None, 0.0
         try:
             while len(failures) < len(self.endpoints):
-                busy = {link.endpoint for link in attempts.values()}
-                turn = self._turn % len(self.endpoints)
-                order = (*self.endpoints[turn:], *self.endpoints[:turn])
-                if endpoint := next((each for each in order if each not in busy), None):
-                    if endpoint in failures:
-                        await asyncio.sleep(min(stagger / 4, 0.1))
-                    if not any(task.done() for task in attempts):
-                        self._turn = self.endpoints.index(endpoint) + 1
-                        link = self._connect(endpoint, session, pings)
-                        attempts[asyncio.create_task(self._open(link, timeout, confirm))] = link
+                endpoint = self._next_but({link.endpoint for link in attempts.values()})
+                next_start = max([next_start, *(a.greeted + stagger for a in attempts.values())])
+                if endpoint and time.monotonic() >= next_start:
+                    stagger *= 2 if latest in attempts else 1
+                    self._turn = self.endpoints.index(endpoint) + 1
+                    link = self._connect(endpoint, session, pings)
+                    latest = asyncio.create_task(self._open(link, timeout, confirm))
+                    attempts[latest], next_start = link, time.monotonic() + stagger
+                    continue
                 done, _ = await asyncio.wait(
-                    attempts, timeout=stagger, return_when=asyncio.FIRST_COMPLETED
+                    attempts,
+                    timeout=next_start - time.monotonic() if endpoint else None,
+                    return_when=asyncio.FIRST_COMPLETED,
                 )
-                stagger *= 1 if done else 2
                 for task in done:
                     link = attempts.pop(task)
                     if not link.failure:
@@ -208,12 +212,31 @@ class Ensemble:
                         return link
                     if isinstance(link.failure, LeaseLost):
                         raise link.failure
+                    if task is latest or not attempts:
+                        again = link.endpoint in failures and attempts
+                        next_start = time.monotonic() + (_BREATH if again else 0)
                     failures[link.endpoint] = link.failure
         finally:
             for link in attempts.values():
                 link.fail("another member answered first")
         refusals = [error for error in failures.values() if isinstance(error, ConfigError)]
         raise refusals[0] if refusals else Unavailable("; ".join(map(str, failures.values())))
+
+    def _next_but(self, busy: set[Endpoint]) -> Endpoint | None:
+        turn = self._turn % len(self.endpoints)
+        order = (*self.endpoints[turn:], *self.endpoints[:turn])
+        return next((endpoint for endpoint in order if endpoint not in busy), None)
+
+    def _patience(self, timeout: float) -> float:
+        """How long silence may last: longer on a slow network, or with no other member to try."""
+        share = timeout / (8 if len(self.endpoints) > 1 else 4)
+        return min(max(share, 3 * self._latency), timeout / 3)
+
+    async def _confirm(self, link: Link) -> None:
+        sent = time.monotonic()
+        await link.confirm()
+        self._latency = time.monotonic() - sent
+        link.patience = self._patience(link.session.timeout)
 
     def _connect(self, endpoint: Endpoint, session: Session | float, pings: bool) -> Link:
         if self._closed:
@@ -233,13 +256,8 @@ class Ensemble:
             async with asyncio.timeout(limit):
                 await link.opened()
                 if confirm:
-                    await link.confirm()
+                    await self._confirm(link)
         except TimeoutError:
             link.fail(f"no answer within {limit:.2g}s")
         except CoordinatorError as error:
             link.fail(error)
-        else:
-            # What it took to get here shows what the network is like.
-            granted, took = link.session.timeout, time.monotonic() - link.born
-            share = granted / (8 if len(self.endpoints) > 1 else 4)
-            link.patience = min(max(share, 2 * took), granted / 3)

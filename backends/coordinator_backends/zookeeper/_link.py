@@ -1,6 +1,7 @@
 """One connection to one member, as the event loop sees it. Once broken, it stays broken."""
 
 import asyncio
+import math
 import ssl
 import time
 from collections import deque
@@ -86,6 +87,8 @@ class Link:
     ) -> None:
         self.endpoint = endpoint
         self.born = time.monotonic()
+        self.greeted = -math.inf
+        """When the member answered the handshake."""
         self.acl = OPEN_ACL_UNSAFE
         self.failure: CoordinatorError | None = None
         self.on_failure: Callable[[], None] = lambda: None
@@ -305,7 +308,7 @@ class Link:
         return f"{address.user}:{password}"
 
     def _opened(self, session: Session) -> None:
-        self.session = session
+        self.session, self.greeted = session, time.monotonic()
         self._open.set()
 
     def _ended(self, cause: Exception | None) -> None:
