@@ -1,5 +1,6 @@
 """Three members, of which some fail."""
 
+import json
 import time
 from contextlib import ExitStack
 
@@ -66,19 +67,24 @@ def test_a_member_without_a_quorum_confirms_no_renewal(cluster):
             backend.renew(lease)
 
 
-def test_a_deposed_raft_leader_confirms_no_renewal(cluster):
-    """It wakes, acknowledges a lease that is gone, and then has a quorum for the read."""
-    leader, *followers = roles(cluster)
-    with Driver(url(leader)) as backend, Driver(url(*followers)) as others:
+def test_a_deposed_raft_leader_confirms_no_renewal(cluster, monkeypatch):
+    """The keep-alive is acknowledged in one Raft term, and the read succeeds in the next."""
+    leader, heir, _ = roles(cluster)
+    status = json.loads(etcdctl(heir, "endpoint", "status", "-w", "json"))
+    heir_id = status[0]["Status"]["header"]["member_id"]
+    with Driver(url(leader)) as backend:
         lease = backend.grant(60)
-        leader.freeze()
-        cluster.leader()
-        eventually(lambda: others.revoke(lease))
-        renewal = backend.begin(backend.backend.renew, lease)
-        backend.begin(lambda: None).result()
-        leader.thaw()
-        with pytest.raises((LeaseLost, Unavailable)):
-            renewal.result(60)
+        members = backend.backend._cluster
+
+        async def depose_first(connection):
+            monkeypatch.undo()
+            etcdctl(cluster, "move-leader", f"{heir_id:x}")
+            etcdctl(cluster, "lease", "revoke", lease.id)
+            return await members.probe(connection)
+
+        monkeypatch.setattr(members, "probe", depose_first)
+        with pytest.raises(LeaseLost):
+            eventually(lambda: backend.renew(lease))
 
 
 def test_a_watch_does_not_stay_on_a_member_without_a_quorum(cluster):

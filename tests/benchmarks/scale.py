@@ -60,7 +60,7 @@ def _lapses(node):
 
 
 def _at_rest(server, node):
-    """Wait out the work that follows joining, and count the requests from one renewal to the next."""
+    """Wait out the work that follows joining, then count the requests between two renewals."""
     totals, since = [], time.monotonic()
     for _ in range(45):
         while node.expect("renewed")[0] < since:
