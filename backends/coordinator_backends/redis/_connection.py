@@ -108,7 +108,7 @@ class Connection:
             advice = "upgrade fenced-coordinator on this node"
         elif "DB index" in words or "cluster mode" in words:
             advice = "check the database's number in the URL"
-        elif isinstance(error, exceptions.AskError):
+        elif isinstance(error, exceptions.AskError | exceptions.ClusterDownError):
             advice = "Redis Cluster is not supported; use a single primary"
         else:
             return Unavailable(f"{self._name} failed: {words}")
