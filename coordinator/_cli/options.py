@@ -54,14 +54,15 @@ url = _shared(
     "--url", metavar="URL", callback=_require_url, help="The store, as etcd://HOST:PORT/NAMESPACE."
 )
 optional_url = _shared("--url", metavar="URL", help="Use this store, not a throwaway one.")
-node = _shared("--node", metavar="NAME", help="What to call this candidate.")
+node = _shared("--node", metavar="NAME", help="What to call this candidate.  [default: HOST-PID]")
 fences = _shared(
     "--fence",
     "fences",
     metavar="URL",
     type=_Lines(),
     multiple=True,
-    help="A fenced resource: postgresql://, sqlite://, redis:// or file:///FOLDER. Repeatable.",
+    help="A fence: postgresql://, sqlite://, redis://, file:///FOLDER or python:MODULE:NAME. "
+    "Repeatable.",
 )
 listen = _shared("--listen", metavar="HOST:PORT", help="Serve /metrics, /healthz and /leader.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")

@@ -37,8 +37,9 @@ def token_floor(name: str, fences: Sequence[str], url: str, ttl: float, as_json:
     if not fences:
         raise ConfigError("no fence: pass --fence URL for each one, or set COORDINATOR_FENCE")
     opened = [open_fence(each) for each in fences]
-    for fence in opened:
-        if (path := getattr(fence, "_path", None)) and not os.path.exists(path):
+    for where, fence in zip(fences, opened, strict=True):
+        path = getattr(fence, "_path", None) if where.lower().startswith("sqlite") else None
+        if path and not os.path.exists(path):
             raise ConfigError(f"there is no SQLite file {str(path)!r}: check the --fence URL")
 
     async def lift(engine: Engine) -> tuple[str, list[int]]:

@@ -34,20 +34,22 @@ class Answer:
 async def examine(engine: Engine, election: str | None, limit: float) -> list[Finding]:
     """Each check is given `limit` seconds, and one that fails does not hide the others."""
     store = engine.store
-    inspecting = store.attempt(store.backend.inspect(), 3 * limit)
-    settings = asyncio.ensure_future(_checked("settings", inspecting))
-    findings = await _checked("reachability", store.within(_reach(engine), limit))
+    # `inspect` ends before a lease is taken, which on ZooKeeper would replace its session.
+    findings, settings = await asyncio.gather(
+        _checked("reachability", store.within(_reach(engine), limit)),
+        _checked("settings", store.attempt(store.backend.inspect(), 3 * limit)),
+    )
     if findings[0].level == "ok":
         findings += await _checked("write", _write(engine, limit))
         findings += await _checked("candidates", _candidates(engine, election, limit))
-    return findings + await settings
+    return findings + settings
 
 
 async def _checked(check: str, work: Awaitable[list[Finding]]) -> list[Finding]:
     try:
         return await work
     except CoordinatorError as error:
-        advice = "check the URL, the network and this login's rights, then run doctor again"
+        advice = "see to any other error first; check the URL, the network and this login's rights"
         return [Finding(check, "error", str(error), advice)]
 
 

@@ -172,9 +172,10 @@ def test_asyncio(files, cache, namespace):
 
 
 class TestFiles:
-    def test_subfolders_removal_and_no_leftovers(self, tmp_path, namespace):
+    def test_subfolders_removal_and_no_leftovers(self, tmp_path, sandbox):
         fence = FileFence(tmp_path)
-        with leading(namespace, fence) as term:
+        with Coordinator(f"sqlite:///{sandbox.folder}/store.db", ttl=60) as co:
+            term = co.election("reports", fences=[fence]).wait(30)
             for name in ("2026/rapport é.csv", "gone"):
                 with fence.publish(term, name) as path:
                     path.write_text("x")

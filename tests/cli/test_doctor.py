@@ -1,0 +1,82 @@
+import json
+import time
+
+import pytest
+
+from coordinator._cli import operating
+from coordinator._engine import keys
+from coordinator._lab import Etcd
+
+one_store = pytest.mark.parametrize("store", ["etcd"], indirect=True)
+
+
+@pytest.fixture
+def doctor(cli):
+    def run(*args, code=0):
+        result = cli("doctor", *args, "--json")
+        findings = json.loads(result.out)["findings"]
+        assert result.code == code, findings
+        assert all(finding["advice"] for finding in findings if finding["level"] != "ok")
+        return findings
+
+    return run
+
+
+def said(findings, check, level):
+    return " ".join(f["detail"] for f in findings if (f["check"], f["level"]) == (check, level))
+
+
+def test_a_sound_cluster_passes_and_is_left_as_it_was(url, service, doctor, ask):
+    term = service(url, "a")[1].wait(30)
+    service(url, "b")
+    before = ask("status")
+    findings = doctor()
+    assert all(said(findings, check, "ok") for check in ("reachability", "write", "ttl"))
+    assert "2 node(s)" in said(findings, "clocks", "ok")
+
+    async def leftovers(engine):
+        folders = ("doctor", "probe", keys.PROBE_REPLIES)
+        return [doc for folder in folders for doc in await engine.records.read(folder)]
+
+    assert operating.operate(url, 10, leftovers) == []
+    assert term.active and ask("status") == before
+
+
+@one_store
+def test_skew_twins_and_a_clamped_ttl(url, service, doctor, cli, monkeypatch):
+    service(url, "twin")
+    assert "only one" in said(doctor(), "candidates", "warning")
+    service(url, "twin")
+    ahead, _ = service(url, "fast")
+    monkeypatch.setattr(ahead._runtime, "wall", lambda: time.time() + 100)
+    findings = doctor("--ttl", "1s")
+    assert "clock of fast is at least" in said(findings, "clocks", "warning")
+    assert "twin" in said(findings, "candidates", "warning")
+    assert "asked for 1s and was granted 2s" in said(findings, "ttl", "warning")
+    assert "-> run NTP" in cli("doctor").out
+
+
+@one_store
+def test_a_candidate_that_is_cut_off_is_named(url, service, doctor, etcd, namespace):
+    with etcd.relay() as relay:
+        service(etcd.url(namespace, via=relay), "island")
+        relay.cut()
+        findings = doctor()
+        relay.heal()
+    assert "island" in said(findings, "answers", "warning")
+
+
+def test_a_lost_quorum_is_an_error(doctor, monkeypatch):
+    monkeypatch.setattr(operating, "LIMIT", 4)
+    with Etcd(3) as cluster:
+        for member in cluster.members[1:]:
+            member.kill()
+        findings = doctor("--url", cluster.url(), code=1)
+    assert cluster.members[0].endpoint in said(findings, "reachability", "error")
+    assert said(findings, "quorum", "error")
+
+
+def test_a_store_that_reads_but_cannot_write_is_an_error(doctor):
+    with Etcd(flags=["--quota-backend-bytes=1"]) as full:
+        findings = doctor("--url", full.url(), code=1)
+    assert said(findings, "reachability", "ok") and said(findings, "write", "error")
