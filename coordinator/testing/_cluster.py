@@ -52,7 +52,7 @@ class Cluster:
             raise ConfigError(f"bad start {start!r:.200}: give a datetime with a time zone")
         self._world = world = World(seed=0, epoch=start.timestamp())
         self._store = MemoryStore(lambda: world.now)
-        self._loop = UserLoop(Clock(world))
+        self._loop = UserLoop(Clock(world))  # type: ignore[abstract]
         self._links: list[Link] = []
         self._nominal = 0.0
 

@@ -99,7 +99,7 @@ class Process(ThreadRuntime):
         super().__init__()
         self.world, self.clock = world, Clock(world, rate)
         self.now = self.clock.now
-        self.engine_loop, self.app_loop = Loop(self.clock), UserLoop(self.clock)
+        self.engine_loop, self.app_loop = Loop(self.clock), UserLoop(self.clock)  # type: ignore[abstract]
         self.user_loop = self.app_loop
         self.loops: tuple[Loop, ...] = (self.engine_loop, self.app_loop)
 
@@ -156,7 +156,7 @@ class Process(ThreadRuntime):
 
     async def arun(self, work: Coroutine[Any, Any, T]) -> T:
         task, done = self._start(work), asyncio.get_running_loop().create_future()
-        task.add_done_callback(lambda _: done.done() or done.set_result(None))
+        task.add_done_callback(lambda _: None if done.done() else done.set_result(None))
         try:
             await done
         finally:

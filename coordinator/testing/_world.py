@@ -8,7 +8,7 @@ import random
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from coordinator._errors import CoordinatorError
 
@@ -37,6 +37,7 @@ class World:
         self.sleepers: dict[Callable[[], None], threading.Event] = {}
         """Events have no callbacks, so they are looked at whenever all else is idle."""
         self.running = False
+        self.current: Loop | None = None
         self.count = itertools.count()
         self._timers: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
 
@@ -67,7 +68,7 @@ class World:
                 self.now = when
                 action(*args)
         finally:
-            self.running = False
+            self.running, self.current = False, None
             asyncio._set_running_loop(outer)
 
     def _settle(self, budget: int) -> int:
@@ -83,7 +84,6 @@ class World:
                     del self.sleepers[wake]
                     wake()
             if not ready:
-                asyncio._set_running_loop(None)
                 return budget
 
 
@@ -137,7 +137,9 @@ class Loop(asyncio.AbstractEventLoop):
         if self.stops:
             self._held.append(step)
             return
-        asyncio._set_running_loop(self)
+        if self.world.current is not self:
+            self.world.current = self
+            asyncio._set_running_loop(self)
         try:
             context.run(callback, *args)
         except Stuck:
@@ -219,6 +221,12 @@ class Loop(asyncio.AbstractEventLoop):
             error = context.get("exception") or RuntimeError()
             error.add_note(context["message"])
             self.world.errors.append(error)
+
+    def _refuse_io(self, *_: object, **__: object) -> NoReturn:
+        raise Stuck("async code cannot do real I/O in a Cluster: use asyncio.to_thread")
+
+    create_connection = create_unix_connection = create_server = getaddrinfo = _refuse_io
+    add_reader = add_writer = sock_connect = subprocess_exec = subprocess_shell = _refuse_io
 
     def get_debug(self) -> bool:
         return False

@@ -185,6 +185,8 @@ def test_mistakes_are_named(cluster):
         Cluster(start=datetime(2030, 1, 1))
     with pytest.raises(CoordinatorError, match="had not returned after 3600 s"):
         second.wait()
+    with pytest.raises(CoordinatorError, match="real I/O"):
+        cluster.run(asyncio.start_server(print, "127.0.0.1", 0))
     cluster.freeze(a)
     with pytest.raises(CoordinatorError, match="frozen"):
         first.resign()
