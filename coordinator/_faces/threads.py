@@ -18,6 +18,8 @@ from coordinator._errors import ConfigError
 T = TypeVar("T")
 Outcome: TypeAlias = tuple[Any, BaseException | None]
 
+SIGNAL_POLL = 0.2
+
 
 class Closed(ConfigError):
     """The coordinator has stopped, or belongs to the process that this one was forked from."""
@@ -93,6 +95,10 @@ class ThreadRuntime:
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         future = self._submit(work)
         try:
+            # A signal that the kernel gives to another thread is handled only when this one wakes.
+            while threading.current_thread() is threading.main_thread() and not future.done():
+                with suppress(TimeoutError):
+                    future.exception(SIGNAL_POLL)
             return future.result()
         except CancelledError:
             raise Closed(self._closed) from None

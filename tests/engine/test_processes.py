@@ -42,6 +42,23 @@ def test_a_second_signal_cuts_the_drain_short(face):
     assert "Traceback" not in err and "Warning" not in err
 
 
+def test_a_signal_that_lands_on_another_thread_is_heard():
+    code = """
+        import signal, threading
+        from coordinator import Coordinator
+
+        co = Coordinator("memory://")
+        task = co.election("e").task(every="300ms", name="t")
+        task(lambda run: signal.pthread_kill(threading.get_ident(), signal.SIGTERM))
+        co.run()
+    """
+    with python(code) as process:
+        try:
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+
+
 def test_a_forked_child_neither_leads_nor_releases(store):
     code = """
         import os, sys
