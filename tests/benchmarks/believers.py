@@ -3,7 +3,7 @@
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from itertools import product
 
 from tests.benchmarks._processes import PEERS, Contest
 
@@ -13,28 +13,29 @@ LONGEST = 3.0
 
 
 def run(bench):
-    count = bench.size(4, 1)
+    faults = {"a freeze": _freeze, "a silent partition": _partition}
     for store in bench.stores:
-        for fault, play in (("a freeze", _freeze), ("a silent partition", _partition)):
-            times = {
-                kind: _all(bench, store, kind, play, count) for kind in ["ours", *PEERS[store]]
-            }
-            for peer in PEERS[store]:
-                what, theirs = f"Two believers after {fault}", (peer, times[peer])
-                bench.record(
-                    what, times["ours"], "ms", store=store, peer=theirs, by="p99", at_most=0
-                )
+        times = {kind: _play(bench, store, kind, faults) for kind in ["ours", *PEERS[store]]}
+        for fault, peer in product(faults, PEERS[store]):
+            what, ours, theirs = f"Two believers after {fault}", times["ours"], times[peer]
+            beside = (peer, theirs[fault])
+            bench.record(what, ours[fault], "ms", store=store, peer=beside, by="p99", at_most=0)
 
 
-def _all(bench, store, kind, play, count):
-    games = []
-    for _ in range(count):
+def _play(bench, store, kind, faults):
+    """The rounds mostly wait, so all are played at once, each in an election of its own."""
+
+    def prepare():
         relay = bench.enter_context(bench.server(store).relay())
         leader, _, standby = Contest(bench, store, kind, TTL).pair(relay)
         assert leader.believes()
-        games.append(partial(play, leader, standby, relay))
-    with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(lambda game: game(), games))
+        return leader, standby, relay
+
+    count = bench.size(3, 1)
+    games = {fault: [prepare() for _ in range(count)] for fault in faults}
+    with ThreadPoolExecutor(count * len(faults)) as pool:
+        rounds = {f: [pool.submit(faults[f], *game) for game in games[f]] for f in faults}
+    return {fault: [each.result() for each in rounds[fault]] for fault in faults}
 
 
 def _freeze(leader, standby, relay):

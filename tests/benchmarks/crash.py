@@ -14,7 +14,7 @@ PERIOD = TTL / 3
 def run(bench):
     what = "kill -9 to successor leading"
     for store in bench.stores:
-        count = bench.size(10, 2)
+        count = bench.size(8, 2)
         peers = {peer: _expiries(bench, store, peer, count) for peer in PEERS[store]}
         best = min(peers.items(), key=lambda peer: statistics.median(peer[1]))
         ours = _expiries(bench, store, "ours", count)

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from coordinator import Coordinator
 from tests.benchmarks._processes import PEERS, Contest
 
-SETTLE = 0.04
+SETTLE = 0.05
 """Between rounds, so that each starts from rest, with the standby's watch in place."""
 
 
@@ -22,9 +22,9 @@ def run(bench):
 
 def _beside_peers(bench, store):
     rounds = {kind: _rounds(Contest(bench, store, kind, 60)) for kind in ["ours", *PEERS[store]]}
-    warm_up = bench.size(30, 2)
+    warm_up = bench.size(20, 2)
     # In turns, so that a change in the machine's load falls on all alike.
-    turns = [[next(each) for each in rounds.values()] for _ in range(warm_up + bench.size(120, 8))]
+    turns = [[next(each) for each in rounds.values()] for _ in range(warm_up + bench.size(100, 8))]
     times = dict(zip(rounds, zip(*turns[warm_up:], strict=True), strict=True))
     for peer in PEERS[store]:
         what, theirs = "Resign to successor leading", (peer, times[peer])

@@ -13,7 +13,8 @@ TTL = 4
 def run(bench):
     most = bench.size(10_000, 1000)
     for store in bench.stores:
-        one, ten, tenth, full = (_measure(bench, store, n) for n in (1, 10, most // 10, most))
+        one, ten = (_alone(bench, store, count) for count in (1, 10))
+        tenth, full = (_with_failover(bench, store, count) for count in (most // 10, most))
         record, name = partial(bench.record, store=store), f"{most:,} elections"
         record(f"Threads for {name}", full.threads, "", peer=("10", ten.threads), at_most=1)
         record(f"Memory for {name}", full.memory, "MiB", at_most=100)
@@ -25,33 +26,42 @@ def run(bench):
         record(f"Leases lapsed with {name}", full.lapses, "", at_most=0)
 
 
-def _measure(bench, store, count):
-    server = bench.server(store)
-    url = server.url(bench.namespace())
-    leader, standby = (program(bench, "many", url, TTL, count) for _ in range(2))
+def _lead(bench, store, count, url):
+    """A node that leads every election, and what that takes."""
+    leader = program(bench, "many", url, TTL, count)
     leader.expect("ready")
-    standby.expect("ready")
-
     began = leader.tell()
-    joined = leader.expect("lead")[0]
-    requests = _at_rest(server, leader)
+    join = (leader.expect("lead")[0] - began) * 1000
+    requests = _at_rest(bench.server(store), leader)
     threads, memory = leader.status("Threads"), leader.mebibytes
+    return leader, SimpleNamespace(join=join, threads=threads, memory=memory, requests=requests)
 
+
+def _alone(bench, store, count):
+    leader, figures = _lead(bench, store, count, bench.server(store).url(bench.namespace()))
+    _lapses(leader)
+    leader.tell()
+    leader.process.wait(120)
+    return figures
+
+
+def _with_failover(bench, store, count):
+    """From the order to stop the leader until its standby leads every election."""
+    url = bench.server(store).url(bench.namespace())
+    leader, figures = _lead(bench, store, count, url)
+    standby = program(bench, "many", url, TTL, count)
     standby.tell()
     standby.expect("joined")
-    _at_rest(server, standby)
-    memory = max(memory, standby.mebibytes)
-    lapses = _lapses(leader)
+    _at_rest(bench.server(store), standby)
+    figures.memory = max(figures.memory, standby.mebibytes)
+    figures.lapses = _lapses(leader)
     stopped = leader.tell()
-    moved = standby.expect("lead")[0]
-    lapses += _lapses(standby)
+    figures.move = (standby.expect("lead")[0] - stopped) * 1000
+    figures.lapses += _lapses(standby)
     standby.tell()
     leader.process.wait(120)
     standby.process.wait(120)
-    join, move = (joined - began) * 1000, (moved - stopped) * 1000
-    return SimpleNamespace(
-        join=join, move=move, threads=threads, memory=memory, requests=requests, lapses=lapses
-    )
+    return figures
 
 
 def _lapses(node):

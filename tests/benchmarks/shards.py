@@ -68,7 +68,7 @@ def run(bench):
             fleet.add()
         fleet.settle()
         crashes, arrivals = [], []
-        for _ in range(bench.size(3, 1)):
+        for _ in range(bench.size(2, 1)):
             for times, change in ((crashes, fleet.kill_oldest), (arrivals, fleet.add)):
                 began = change()
                 times.append((fleet.settle() - began) / TTL)

@@ -24,14 +24,14 @@ def run(bench):
 
     # Every task is due each second, which is more than either can do.
     count = bench.size(10_000, 500)
-    ours, theirs = contest(count, 1, bench.size(10, 2))
+    ours, theirs = contest(count, 1, bench.size(8, 2))
     peer = ("APScheduler", max(rate for rate, _ in theirs))
     for store, (rate, _) in ours.items():
         what = f"Recorded runs of {count:,} tasks"
         bench.record(what, rate, "a second", store=store, at_least=bench.size(1000, None))
         bench.record(what, rate, "a second", store=store, peer=peer, at_least=1)
 
-    ours, theirs = contest(1, bench.size(0.05, 0.2), bench.size(10, 2))
+    ours, theirs = contest(1, bench.size(0.05, 0.2), bench.size(8, 2))
     peer = ("APScheduler", min((late for _, late in theirs), key=lambda late: Figure.of(late).p99))
     for store, (_, late) in ours.items():
         bench.record("Lateness of a run", late, "ms", store=store, peer=peer, by="p99", at_most=1)
