@@ -28,7 +28,8 @@ test-install: .venv/.dev ## Run the demo from a built wheel and from a git URL
 	scripts/check-install $(BIN)/python
 
 test-other-etcd: packages .venv/.dev .tools/etcd/bin/etcd ## Test on conda-forge's etcd; needs micromamba
-	PATH="$(CURDIR)/.tools/etcd/bin:$$PATH" $(BIN)/pytest -n $(WORKERS) tests/backends -k etcd $(ARGS)
+	PATH="$(CURDIR)/.tools/etcd/bin:$$PATH" $(BIN)/pytest -n $(WORKERS) tests/backends \
+		-k 'etcd and not etcd3' $(ARGS)
 
 lint: .venv/.dev ## Check format, style, types and layers
 	$(BIN)/ruff format --check .

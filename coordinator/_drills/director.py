@@ -17,8 +17,8 @@ from coordinator._errors import CoordinatorError, Unavailable
 
 T = TypeVar("T")
 
-# Added to every wait, for processes to start on a busy machine.
-_SLACK = 20
+# Seconds added for a busy machine: to every wait, and again where Python has to start or exit.
+_SLACK, _START_UP = 20, 90
 
 
 class Stalled(Exception):
@@ -88,11 +88,14 @@ class Director:
             for node in sorted(self._running):
                 if (status := self.stage.exit_status(node)) is not None:
                     self._running.remove(node)
-                    last = self.stage.log(node).strip().rpartition("\n")[2]
+                    last = self.last_words(node)
                     raise Stalled(f"{node} exited by itself, with status {status}: {last}")
             if time.monotonic() > deadline:
                 raise Stalled(f"waited {patience:g} s in vain for {what}")
             time.sleep(0.02)
+
+    def last_words(self, node: str) -> str:
+        return self.stage.log(node).strip().rpartition("\n")[2] or "it logged nothing"
 
     def let_pass(self, seconds: float) -> None:
         end = time.monotonic() + seconds
@@ -131,11 +134,13 @@ class Director:
             time.sleep(0.2)
             return None
 
-        return self.wait(whole, "all three candidates to stand")
+        return self.wait(whole, "all three candidates to stand", longer=_START_UP)
 
     def settle(self) -> None:
-        """Wait until all stand, and the leader makes a transfer."""
+        """Wait until all stand, and the leader has been at work for a while."""
         self.queue()
+        # By chance, so that faults fall anywhere between two renewals.
+        self.let_pass(self.ttl * self.random.uniform(1 / 6, 1 / 2))
         now = time.monotonic()
         self.wait(lambda: (last := self.last_transfer()) and last.start > now, "a transfer")
 
@@ -148,11 +153,11 @@ class Director:
         self._running.add(node)
 
     def kill(self, node: str) -> bool:
-        """Whether there was a live process to kill."""
+        """Whether this ended a live process."""
         self._running.discard(node)
         alive = self.stage.exit_status(node) is None
         self.stage.kill(node)
-        return alive
+        return alive and self.stage.exit_status(node) is not None
 
     def stop(self, *nodes: str) -> None:
         stopping = self._running.intersection(nodes)
@@ -162,6 +167,7 @@ class Director:
         self.wait(
             lambda: all(self.stage.exit_status(node) is not None for node in stopping),
             f"{' and '.join(nodes)} to exit after SIGTERM",
+            longer=_START_UP,
         )
 
     def hand_over(self, target: str) -> float:
@@ -174,7 +180,10 @@ class Director:
         """Have the leader wait at `point` in its next transfer, until released."""
         self._caught.clear()
         self._journal.set_trap(point)
-        return self.wait(lambda: self._caught, "the leader to begin a transfer")[0]
+        try:
+            return self.wait(lambda: self._caught, "the leader to begin a transfer")[0]
+        finally:
+            self._journal.clear_trap(point)
 
     def release(self, node: str) -> None:
         self._journal.release(node)

@@ -140,6 +140,8 @@ class History:
     ledger: tuple[Entry, ...] = ()
     """In the order in which each resource committed them."""
     accounts: tuple[Account, ...] = ()
+    date: str = ""
+    """When a real drill was played, for its readers."""
     doubts: tuple[str, ...] = ()
     """What kept the drill from going as planned. With any, it cannot pass."""
 

@@ -53,6 +53,9 @@ class Journal:
     def set_trap(self, point: Point) -> None:
         (self._folder / f"{point}.trap").touch()
 
+    def clear_trap(self, point: Point) -> None:
+        (self._folder / f"{point}.trap").unlink(missing_ok=True)
+
     def spring(self, point: Point, node: str) -> bool:
         """Whether there was a trap. It catches only the first to come."""
         try:

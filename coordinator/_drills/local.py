@@ -3,20 +3,19 @@
 import os
 import secrets
 import signal
-import sqlite3
 import subprocess
 import sys
 from collections.abc import Callable, Collection
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Self
 from urllib.parse import quote
 
-from coordinator._address import Address
+from coordinator._address import redact
 from coordinator._drills import access, urls
 from coordinator._drills.stage import CANDIDATE, NODES, Brief, Need, Stage
-from coordinator._errors import ConfigError
+from coordinator._engine.events import log
+from coordinator._errors import ConfigError, CoordinatorError
 from coordinator._lab import Etcd, Postgres, Redis, Relay, Sandbox, Server, ZooKeeper
 from coordinator._lab.relay import Direction
 
@@ -80,7 +79,7 @@ class LocalStage(Stage):
         if self.borrowed:
             # Only a store that answers can come to hold anything of ours.
             access.queue(self.url)
-            stack.callback(access.erase, self.url)
+            stack.callback(self._erase)
         elif self.backend == "sqlite":
             self.url = f"sqlite:///{quote(str(self.folder))}/store.db"
         else:
@@ -93,6 +92,13 @@ class LocalStage(Stage):
             stack.callback(self.kill, node)
         if self.borrowed and self._relays:
             self._try_relay()
+
+    def _erase(self) -> None:
+        try:
+            access.erase(self.url)
+        except CoordinatorError as error:
+            # Raising would cost the operator the verdict too.
+            log.error("the drill's namespace is left in %s: %s", redact(self.url), error)
 
     def _postgres_bank(self, stack: ExitStack) -> str:
         if not find_spec("psycopg"):
@@ -138,12 +144,7 @@ class LocalStage(Stage):
 
     def freeze(self, node: str) -> None:
         process = self._processes[node]
-        with ExitStack() as locks:
-            # While we hold a SQLite file's write lock, the victim cannot be frozen holding it.
-            for address in map(Address.parse, (self.bank, self.url)):
-                if address.scheme == "sqlite":
-                    file = sqlite3.connect(Path(address.path), timeout=30)
-                    locks.enter_context(closing(file)).execute("BEGIN EXCLUSIVE")
+        with self.outside_transactions():
             process.send_signal(signal.SIGSTOP)
             if process.returncode is None:
                 _, status = os.waitpid(process.pid, os.WUNTRACED)

@@ -4,14 +4,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from coordinator._drills import access
 from coordinator._drills.bank import STEPS, TASK, Bank, interval_ms
 from coordinator._drills.director import Director, Stalled
 from coordinator._drills.history import History, Slots, Task
 from coordinator._drills.scenarios import Scenario
-from coordinator._drills.stage import NODES, Stage
-from coordinator._errors import ConfigError
+from coordinator._drills.stage import NODES, Need, Stage
+from coordinator._errors import ConfigError, Unavailable
 
 MIN_TTL, MAX_TTL = 1, 120
 
@@ -66,11 +67,9 @@ class _Performance:
             self._d.say(self._doubts[-1])
 
     def run(self) -> History:
-        d, plan, launched = self._d, self._plan, time.monotonic()
+        d, plan = self._d, self._plan
+        self._begin()
         with self._unless_stalled():
-            for node in NODES:
-                d.launch(node)
-            d.settle()
             for number in range(plan.rounds):
                 if plan.rounds > 1:
                     d.say(f"round {number + 1} of {plan.rounds}")
@@ -79,17 +78,17 @@ class _Performance:
                 self._read_slots()
         last = self._wind_down()
         self._read_slots()
-        slots = [attempt.slot for attempt in d.attempts.values()]
+        first = min(attempt.slot for attempt in d.attempts.values())
         return History(
             scenario=plan.scenario.name,
             backend=self._stage.backend,
             ttl=d.ttl,
-            start=min((term.since for term in d.terms.values()), default=launched),
+            start=min(term.since for term in d.terms.values()),
             end=time.monotonic(),
             seed=plan.seed,
             fenced=plan.fenced,
             nodes=NODES,
-            tasks=(Task(TASK, self._every, min(slots), last, tuple(STEPS)),) if slots else (),
+            tasks=(Task(TASK, self._every, first, last, tuple(STEPS)),),
             faults=tuple(d.faults),
             beliefs=tuple(d.terms.values()),
             attempts=tuple(d.attempts.values()),
@@ -97,12 +96,25 @@ class _Performance:
             slots=tuple(self._slots),
             ledger=self._bank.ledger(),
             accounts=self._bank.accounts(),
+            date=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
             doubts=tuple(self._doubts),
         )
+
+    def _begin(self) -> None:
+        """A drill that never gets going has found nothing out, so it gives no verdict."""
+        for node in NODES:
+            self._d.launch(node)
+        try:
+            self._d.settle()
+        except Stalled as stall:
+            logs = "; ".join(f"{node}: {self._d.last_words(node)}" for node in NODES)
+            raise Unavailable(f"the drill could not begin: {stall} ({logs})") from None
 
     def _wind_down(self) -> int:
         """See leadership last and work go on, then stop. Return the last slot that must be over."""
         d, last = self._d, 0
+        if self._doubts and Need.OWN_STORE not in self._stage.lacks:
+            self._stage.store.start()
         with self._unless_stalled():
             if d.faults:
                 calm = max(fault.end for fault in d.faults)

@@ -87,7 +87,7 @@ def _banner(history: History, verdict: Verdict) -> _Html:
     return _tag(
         "header",
         _tag("h1", HEADLINES[verdict.outcome]),
-        _tag("p", subject(history)),
+        _tag("p", subject(history), history.date and f", {history.date}"),
         _tag("ul", *(_tag("li", reason) for reason in (*reasons, *verdict.doubts))),
         _tag("dl", *(_tag("div", _tag("dt", k), _tag("dd", v)) for k, v in figures.items())),
         class_=verdict.outcome.split()[0],

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from coordinator._drills.bank import AMOUNT
 from coordinator._drills.director import Director
 from coordinator._drills.history import Belief
-from coordinator._drills.journal import Point
+from coordinator._drills.journal import Caught, Point
 from coordinator._drills.stage import NODES, Need
 from coordinator._lab.relay import Direction
 
@@ -94,13 +94,19 @@ def _directions(d: Director) -> list[Direction]:
 
 
 def _cut(d: Director, direction: Direction) -> None:
-    old = d.leader()
+    # A leader that is left to run meets a one-way cut with its claims. A two-way cut stops those
+    # anyway, so there it has a slow write under way instead.
+    old = d.catch("before-write") if direction == "both" else d.leader()
     story = f"{old.node}'s network to the store goes silent ({_CUTS[direction]})"
     with d.fault(_CUTS[direction], old.node, story) as fault:
         d.stage.cut(old.node, direction)
         try:
             d.successor(old.token)
+            if isinstance(old, Caught):
+                d.release(old.node)
+                d.say(f"{old.node}'s slow write reaches the bank: {d.held_write(old).outcome}")
         finally:
+            d.release(old.node)
             fault.took_effect = d.stage.heal(old.node)
     d.say(f"{old.node}'s network is healed")
 
@@ -112,8 +118,10 @@ def slow_network(d: Director) -> None:
         name = f"{delay * 1000:.0f} ms each way"
         with d.fault(name, node, f"{node}'s network slows to {name}") as fault:
             d.stage.delay(node, delay)
-            d.let_pass(2 * d.ttl)
-            fault.took_effect = d.stage.heal(node)
+            try:
+                d.let_pass(2 * d.ttl)
+            finally:
+                fault.took_effect = d.stage.heal(node)
         d.settle()
 
 

@@ -1,14 +1,16 @@
 """Where a drill is played: the store, the candidates, and the means to harm them."""
 
 import json
+import sqlite3
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
 from enum import Enum, auto
 from pathlib import Path
 from typing import Protocol
 
+from coordinator._address import Address
 from coordinator._lab.relay import Direction
 
 NODES = ("a", "b", "c")
@@ -82,6 +84,16 @@ class Stage(AbstractContextManager["Stage"], ABC):
     """An empty folder, which candidates read and write too."""
     store: Store
     """Only with `Need.OWN_STORE`."""
+
+    @contextmanager
+    def outside_transactions(self) -> Iterator[None]:
+        """Hold the write lock of each SQLite file, so that nobody is frozen holding it."""
+        with ExitStack() as locks:
+            for address in map(Address.parse, (self.bank, self.url)):
+                if address.scheme == "sqlite":
+                    file = sqlite3.connect(address.path, timeout=30)
+                    locks.enter_context(closing(file)).execute("BEGIN EXCLUSIVE")
+            yield
 
     @abstractmethod
     def launch(self, node: str, ttl: float, fenced: bool) -> None:

@@ -1,0 +1,33 @@
+"""A drill that did not go as planned never passes."""
+
+from coordinator._drills.checker import check
+from coordinator._drills.local import LocalStage
+from coordinator._drills.play import Plan, play
+from coordinator._drills.scenarios import SCENARIOS
+
+
+def judge(stage, backend, name):
+    scenario = SCENARIOS[name]
+    return check(play(Plan(scenario, ttl=2), stage(backend, None, scenario.needs), print))
+
+
+def test_a_fault_that_does_not_take_effect():
+    class FastNetwork(LocalStage):
+        def delay(self, node, seconds):
+            pass
+
+    verdict = judge(FastNetwork, "redis", "slow-network")
+    assert verdict.outcome == "could not tell"
+    assert "did not take effect" in verdict.doubts[0]
+
+
+def test_a_candidate_that_does_not_come_back():
+    class NoRestart(LocalStage):
+        def launch(self, node, ttl, fenced):
+            if node not in self._processes:
+                super().launch(node, ttl, fenced)
+
+    verdict = judge(NoRestart, "sqlite", "crash")
+    assert {promise.outcome for promise in verdict.promises} == {"held"}
+    assert verdict.outcome == "could not tell"
+    assert "exited by itself" in verdict.doubts[0]
