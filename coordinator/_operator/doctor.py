@@ -112,7 +112,7 @@ def _judge_queues(queues: dict[str, list[Ticket]]) -> Iterator[Finding]:
     total = sum(map(len, queues.values()))
     yield Finding("candidates", "ok", f"{total:,} in {len(queues):,} election(s)")
     if empty := [name for name, queue in queues.items() if not queue]:
-        advice = "start its candidates, unless it is no longer used"
+        advice = "start its candidates, unless it is no longer used, or only by `coordinator once`"
         yield Finding("candidates", "warning", f"nobody stands in {some(empty)}", advice)
     if lone := [name for name, queue in queues.items() if len(queue) == 1]:
         advice = "start another on a second host, or nobody can take over"

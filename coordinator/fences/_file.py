@@ -21,12 +21,13 @@ from coordinator._errors import ConfigError, Unavailable
 from coordinator._model import Stamp
 from coordinator.fences._block import Block
 from coordinator.fences._holder import term_of
+from coordinator.fences._swapping import SwappingFence
 
 _HOME = ".coordinator"
 _FORMAT = "1"
 
 
-class FileFence:
+class FileFence(SwappingFence):
     """Publishes whole files into a folder, for the current term only."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -99,14 +100,6 @@ class FileFence:
         if parts[0].lower() == _HOME:
             raise ConfigError(f"bad file name {str(name)!r}: {_HOME} holds the fence itself")
         return self._folder / path
-
-    def raise_to(self, stamp: Stamp, timeout: float) -> Stamp:
-        return self._swap(stamp, timeout, lambda old: stamp if stamp.may_replace(old) else old)
-
-    def adopt(self, stamp: Stamp, timeout: float) -> Stamp:
-        return self._swap(
-            stamp, timeout, lambda old: replace(stamp, token=max(stamp.token, old.token))
-        )
 
     def _swap(self, stamp: Stamp, timeout: float, choose: Callable[[Stamp], Stamp]) -> Stamp:
         if not self._folder.is_dir():

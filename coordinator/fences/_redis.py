@@ -16,6 +16,7 @@ from coordinator._errors import ConfigError, CoordinatorError, Unavailable
 from coordinator._model import Duration, Stamp, seconds
 from coordinator.fences._block import Block
 from coordinator.fences._holder import term_of
+from coordinator.fences._swapping import SwappingFence
 
 try:
     import redis
@@ -47,6 +48,8 @@ return {'done', replies}
 class Batch(CoreCommands):
     """Has the command methods of `redis.Redis`, but only collects them, as a pipeline does."""
 
+    _event_dispatcher: Any = None  # The base class declares it, and no command uses it.
+
     def __init__(self) -> None:
         self.replies: list[Any] = []
         """Redis's raw reply to each command, once the block has ended."""
@@ -66,7 +69,7 @@ class Batch(CoreCommands):
         return self
 
 
-class RedisFence:
+class RedisFence(SwappingFence):
     """Writes to Redis for the current term only. The URL is one that `redis.from_url` takes."""
 
     def __init__(self, url: str, *, timeout: Duration = 10) -> None:
@@ -113,14 +116,6 @@ class RedisFence:
         if not active:
             term.check()
         batch.replies = replies
-
-    def raise_to(self, stamp: Stamp, timeout: float) -> Stamp:
-        return self._swap(stamp, timeout, lambda old: stamp if stamp.may_replace(old) else old)
-
-    def adopt(self, stamp: Stamp, timeout: float) -> Stamp:
-        return self._swap(
-            stamp, timeout, lambda old: replace(stamp, token=max(stamp.token, old.token))
-        )
 
     def _swap(self, stamp: Stamp, timeout: float, choose: Callable[[Stamp], Stamp]) -> Stamp:
         """Tokens are compared here, since Lua's numbers cannot hold all 64 bits."""

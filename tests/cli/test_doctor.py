@@ -5,7 +5,7 @@ import pytest
 
 from coordinator._cli import operating
 from coordinator._engine import keys
-from coordinator._lab import Etcd
+from coordinator._lab import Etcd, Relay
 
 one_store = pytest.mark.parametrize("store", ["etcd"], indirect=True)
 
@@ -80,3 +80,19 @@ def test_a_store_that_reads_but_cannot_write_is_an_error(doctor):
     with Etcd(flags=["--quota-backend-bytes=1"]) as full:
         findings = doctor("--url", full.url(), code=1)
     assert said(findings, "reachability", "ok") and said(findings, "write", "error")
+
+
+@pytest.mark.parametrize("cluster", ["etcd_cluster", "zookeeper_cluster"])
+def test_one_silent_member_is_a_warning_and_status_still_answers(
+    cluster, request, namespace, doctor, ask, monkeypatch
+):
+    monkeypatch.setattr(operating, "LIMIT", 30)
+    monkeypatch.setattr("coordinator._cli.status.LIMIT", 30)
+    cluster = request.getfixturevalue(cluster)
+    with Relay(cluster.members[0].port) as relay:
+        relay.cut()
+        silent = f"127.0.0.1:{relay.port}"
+        url = cluster.url(namespace).replace(cluster.members[0].endpoint, silent)
+        assert ask("status", "--url", url) == {"elections": []}
+        findings = doctor("--url", url)
+    assert any(f["level"] == "warning" and silent in f["check"] + f["detail"] for f in findings)
