@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine
-from importlib.metadata import entry_points
 from typing import Any, TypeAlias
 
+from coordinator._engine.stores import open_backend
 from coordinator._errors import Unavailable
 from coordinator.backend import Address, Backend, Join, Lease, Record, Ticket, Topic, Write
 
@@ -20,10 +20,7 @@ PATIENCE = 30.0
 
 
 def open_url(url: str) -> Backend:
-    address = Address.parse(url)
-    (entry,) = entry_points(group="coordinator.backends", name=address.scheme)
-    backend: Backend = entry.load()(address)
-    return backend
+    return open_backend(Address.parse(url))
 
 
 class Bench:
