@@ -145,6 +145,7 @@ class Nemesis:
 
     def skew(self, node):
         self._note("skew", node)
+        node.skewed = True
         node.process.clock.skew += self.random.uniform(-5, 5)
 
     def resign(self, node):

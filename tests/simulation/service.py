@@ -26,6 +26,7 @@ class Node:
         # Belief ends a tenth early, so it is safe on any clock that is less slow than that.
         self.process = Process(self.world, rate=self.random.choice((0.905, 0.98, 1, 1.02, 1.1)))
         self.process.clock.skew = self.world.now * (1 - self.process.clock.rate)
+        self.skewed = False
         link = BadLink(self.process, simulation.store, self.ttl, self.trace)
         self.teller = simulation.bank and simulation.bank.connect(self)
         self.links = [link, self.teller.link] if self.teller and self.teller.link else [link]
@@ -96,8 +97,14 @@ class Node:
     @contextmanager
     def _attempt(self, run, task):
         attempts, slot, returned = self.sim.attempts, to_ms(run.scheduled_at), False
+        if run.attempt > self.sim.options[task]["attempts"]:
+            self.sim.problems.append(f"{self.name} made attempt {run.attempt} at {run.key}")
         if not run.key.endswith("Z"):
             task += " (triggered)"  # No slot of the schedule, though its effects count.
+        elif run.attempt == 1 and not (self.skewed or run._run.steps.replaying):
+            early = slot / 1000 - self.process.wall()
+            if early > 0.001:
+                self.sim.problems.append(f"{self.name} began {run.key} {early:.3f} s early")
         attempt = Attempt(self.name, run.token, task, slot, run.key, run.attempt, self.world.now)
         index = len(attempts)
         attempts.append(attempt)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from traceback import format_exception
 
 from coordinator import Unavailable
+from coordinator._decisions.card import Card
 from coordinator._drills.checker import PATIENCE, Verdict, check
 from coordinator._drills.history import Belief, Entry, History, Slots, Task
 from coordinator._operator import reports
@@ -174,4 +175,19 @@ class Simulation:
         problems += [
             f"{mark} raised Conflict and landed" for mark in self.conflicts if mark in marks
         ]
-        return Result(history, check(history), problems)
+        return Result(history, check(history), problems + list(self._unrecovered(calm)))
+
+    def _unrecovered(self, calm):
+        """A leader alone is not enough: a cluster could skip every slot and keep each promise."""
+        for task in self.options:
+            if not any(each.task == task and each.start > calm for each in self.attempts):
+                yield f"{task} has not run since the storm"
+        standing = []
+        for node in self.nodes:
+            if node.co._engine.stopping and not node.process.dead:
+                yield f"{node.name} has not finished stopping"
+            elif node.election._candidate.standing:
+                standing.append(node.name)
+        queue = [Card.of(each).node for each in self.store.step(MemoryStore.queue, self.election)]
+        if sorted(queue) != sorted(standing) and not self.sharded:
+            yield f"{standing} stand, and the queue is {queue}"
