@@ -54,8 +54,10 @@ def standing(
 ) -> "Iterator[tuple[Coordinator, Election]]":
     """A coordinator and its election, not yet started, from what `candidate` passes."""
     from coordinator._cli.fences import open_fence
+    from coordinator._watchdog.groups import adopt_orphans
     from coordinator.aio import Coordinator
 
+    adopt_orphans()  # If the watchdog is killed, its commands are then ours to reap.
     co = Coordinator(**settings)
     election = co.election(name, fences=[open_fence(url) for url in fences], priority=priority)
     with options.listening(co, listen):

@@ -9,10 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
 from coordinator._commands import fields
-from coordinator._decisions.ledger import CatchUp
 from coordinator._decisions.schedule import NICKNAMES, Cron, EachTerm, Every, Schedule, zone
 from coordinator._errors import ConfigError
-from coordinator._model import check_name, printable, seconds
+from coordinator._model import CatchUp, check_name, printable, seconds
 
 MAX_BYTES = 4 * 1024 * 1024
 MAX_LINE = 32 * 1024

@@ -135,6 +135,9 @@ class _Visit:
             turned = await turn_page(engine.records, self._name, TASK, doc.body, ticket)
             if turned is not doc.body:
                 await engine.records.swap(doc, turned, [ticket])
+        else:
+            # No term is ever logged, but `status` finds an election with no ticket by this record.
+            await engine.records.edit(keys.terms(self._name), lambda log: log)
         ledger = (await engine.records.edit(self._key, claim, ticket)).body
         ours = [work for work in ledger["open"] if work["entry"]["token"] == token]
         return (hold, ours[0]) if ours else None

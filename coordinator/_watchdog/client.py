@@ -272,7 +272,7 @@ def _spawn() -> tuple[socket.socket, "subprocess.Popen[bytes]"]:
 def _gone(group: int | None) -> bool:
     if group is None:
         return True
-    with suppress(ChildProcessError):  # As a container's first process, we inherit the orphans.
+    with suppress(ChildProcessError):  # The orphans may have become our children.
         while os.waitpid(-group, os.WNOHANG)[0]:
             pass
     return not groups.exists(group)

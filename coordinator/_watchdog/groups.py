@@ -43,3 +43,10 @@ def tie_to(lifeline: int) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def out_of_the_way(fd: int) -> int:
+    """Move a descriptor above 9, since a shell script takes the numbers up to there for its own."""
+    moved: int = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10)
+    os.close(fd)
+    return moved

@@ -156,6 +156,7 @@ def _spawn(launch: Message, stdio: list[int]) -> _Group:
     uid, gid, extra_groups = launch["identity"] or (None, None, None)
     held, lifeline = os.pipe()
     try:
+        held = groups.out_of_the_way(held)
         # A session of its own, so that a terminal's job control cannot stop it for reading.
         process = subprocess.Popen(
             launch["argv"],
