@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,7 @@ def drill(*arguments):
     command = [sys.executable, "-m", "coordinator", "drill", "--json", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
-        click.echo(done.stderr + done.stdout, err=True)
+        click.echo(done.stderr + re.sub(r"\s+", " ", done.stdout), err=True)
     return json.loads(done.stdout or '{"passed": false, "outcome": "error"}')
 
 
@@ -60,7 +61,8 @@ def main(jobs):
     text = "".join(f"| {' | '.join(row)} |\n" for row in rows) + (
         f"\nOver these {len(results)} drills, {refused} stale writes were refused and {landed} "
         f"landed. One round each, with `--ttl {TTL} --seed {SEED}`,\n{jobs} at a time on "
-        f"{os.cpu_count()} {platform.machine()} cores, {date.today()}.\n"
+        f"{os.cpu_count()} {platform.machine()} cores, at a load average of "
+        f"{os.getloadavg()[2]:.1f}, on {date.today()}.\n"
     )
     before, _, rest = PAGE.read_text().partition(BEGIN)
     PAGE.write_text(before + BEGIN + text + END + rest.partition(END)[2])

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from importlib.util import find_spec
-from typing import Self
 from urllib.parse import quote
 
 from coordinator._address import redact
@@ -60,15 +59,6 @@ class LocalStage(Stage):
         self._wants = set(wants) - self.lacks.keys()
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._relays: dict[str, Relay] = {}
-
-    def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            self._open(stack)
-            self._stack = stack.pop_all()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
 
     def _open(self, stack: ExitStack) -> None:
         bank = self._postgres_bank(stack) if Need.POSTGRES_BANK in self._wants else None

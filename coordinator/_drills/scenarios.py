@@ -170,7 +170,8 @@ def clock_skew(d: Director) -> None:
             _skewed(d, target, -d.ttl),
         ):
             _hand_over(d, old, target)
-            b.took_effect = d.ahead_by(target) < -d.ttl / 2
+            d.wait(lambda: d.ahead_by(target) < -d.ttl / 2, f"{target} to run a slot late")
+            b.took_effect = True
     d.say("the clocks are set right")
 
 

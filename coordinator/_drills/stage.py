@@ -4,11 +4,11 @@ import json
 import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
 from enum import Enum, auto
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 from coordinator._address import Address
 from coordinator._lab.relay import Direction
@@ -63,7 +63,7 @@ class Store(Protocol):
         """Start whichever members are down, and wait until all serve."""
 
 
-class Stage(AbstractContextManager["Stage"], ABC):
+class Stage(ABC):
     """The constructor does no I/O. Entering starts the store; leaving removes every trace.
 
     A fault is in force when its method returns. Candidates must share the drill's monotonic clock.
@@ -84,6 +84,19 @@ class Stage(AbstractContextManager["Stage"], ABC):
     """An empty folder, which candidates read and write too."""
     store: Store
     """Only with `Need.OWN_STORE`."""
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._open(stack)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @abstractmethod
+    def _open(self, stack: ExitStack) -> None:
+        """Make the store, the bank and the folder, and leave their removal on `stack`."""
 
     @contextmanager
     def outside_transactions(self) -> Iterator[None]:

@@ -15,13 +15,14 @@ _LEGEND = "= leads   . fault   # leads during a fault   R write refused   X stal
 def render(history: History, verdict: Verdict) -> list[str]:
     lines = [f"{HEADLINES[verdict.outcome]} ({subject(history)})", ""]
     lines += [*_timeline(history, verdict), ""]
+    width = max(len(promise.outcome) for promise in verdict.promises)
     for promise in verdict.promises:
-        first, *rest = promise.details
         outcome = promise.outcome.upper() if promise.outcome == "broke" else promise.outcome
-        lines.append(f"{promise.number} {promise.promise:<28} {outcome:<6} {first}")
-        lines += [f"{'':38}{detail}" for detail in rest[:_DETAILS]]
+        head = f"{promise.number} {promise.promise:<28} {outcome:<{width}}  "
+        first, *rest = promise.details
         if len(rest) > _DETAILS:
-            lines.append(f"{'':38}and {len(rest) - _DETAILS} more, in --json")
+            rest[_DETAILS:] = [f"and {len(rest) - _DETAILS} more, in --json"]
+        lines += [head + first, *(" " * len(head) + detail for detail in rest)]
     lines += [f"? {doubt}" for doubt in verdict.doubts]
     failovers = ", ".join(f"{seconds:.2f} s" for seconds in verdict.failover_seconds)
     stale = f"{verdict.stale_writes_refused} refused, {len(verdict.stale_entries)} landed"
