@@ -112,6 +112,23 @@ async def test_a_ticket_whose_reply_was_lost_is_found_in_either_layout(zookeeper
         assert relay.dropped == 2
 
 
+@pytest.mark.parametrize("login", ["", "app:secret@"])
+@on_a_loop
+async def test_a_node_that_hears_no_replies_still_ends_its_lease(zookeeper, namespace, login):
+    with zookeeper.relay() as relay:
+        backend = connect(f"zk://{login}{zookeeper.hosts(relay)}/{namespace}")
+        onlooker = connect(f"zk://{login}{zookeeper.hosts()}/{namespace}")
+        lease = await backend.grant(300)
+        ticket = await join(backend, lease)
+        relay.cut("replies")
+        relay.reset()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(backend.renew(lease), 0.5)
+        revoking = asyncio.ensure_future(backend.revoke(lease))
+        await Watcher(onlooker, ticket).sees(lambda: onlooker.places([ticket]), [None])
+        revoking.cancel()
+
+
 @on_a_loop
 async def test_two_joins_at_once_make_one_ticket(zookeeper, namespace):
     backend = connect(zookeeper.url(namespace))

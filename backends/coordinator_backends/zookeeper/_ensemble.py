@@ -13,7 +13,7 @@ from typing import TypeVar
 from coordinator._errors import ConfigError, CoordinatorError, Unavailable
 from coordinator.backend import Endpoint, Lease, LeaseLost
 from coordinator_backends.zookeeper._link import Link, Settings
-from coordinator_backends.zookeeper._wire import Session
+from coordinator_backends.zookeeper._wire import Purpose, Session
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ class Ensemble:
         return await work(await self.link(lease))
 
     async def grant(self, ttl: float) -> Lease:
-        link = await self._dial(ttl, pings=False)
+        link = await self._dial(ttl, "lease")
         session = link.session
         try:
             self._tick = 0.0 if link.standalone else await self.tick(link)
@@ -105,16 +105,11 @@ class Ensemble:
             if link and await link.end_session():
                 return
         with suppress(LeaseLost):
-            # A holder that is still alive may take its session back before we can close it.
-            for _ in range(10):
-                link = await self._dial(_session_of(lease), pings=False, confirm=False)
-                if await link.end_session():
-                    return
-            raise Unavailable(str(link.failure))
+            await self._dial(_session_of(lease), "end")  # until a member says that it is over
 
     async def tick(self, link: Link) -> float:
         """The server's tick. Nothing reports it, but the shortest timeout granted is two ticks."""
-        probe = self._connect(link.endpoint, 0.001, pings=False)
+        probe = self._connect(link.endpoint, 0.001, "lease")
         probe.patience = link.patience
         try:
             async with asyncio.timeout(link.patience):
@@ -166,9 +161,10 @@ class Ensemble:
 
     async def _reopen(self) -> None:
         if not (lease := self._lease):
-            return self._switch(None, await self._dial(_GUEST_TIMEOUT, pings=True))
+            return self._switch(None, await self._dial(_GUEST_TIMEOUT, "guest"))
+        await asyncio.sleep(_BREATH)  # Whoever took the session is about to end it.
         try:
-            link = await self._dial(_session_of(lease), pings=False)
+            link = await self._dial(_session_of(lease), "lease")
         except LeaseLost:
             return self._switch(None, None)
         if link.session.timeout < lease.ttl:
@@ -177,7 +173,7 @@ class Ensemble:
             return self._switch(None, None)
         self._switch(lease, link)
 
-    async def _dial(self, session: Session | float, *, pings: bool, confirm: bool = True) -> Link:
+    async def _dial(self, session: Session | float, purpose: Purpose) -> Link:
         """Reach whichever member answers first.
 
         A silent member holds up the next for a while, but is not given up on. Each such wait is
@@ -196,8 +192,8 @@ class Ensemble:
                 if endpoint and time.monotonic() >= next_start:
                     stagger *= 2 if latest in attempts else 1
                     self._turn = self.endpoints.index(endpoint) + 1
-                    link = self._connect(endpoint, session, pings)
-                    latest = asyncio.create_task(self._open(link, timeout, confirm))
+                    link = self._connect(endpoint, session, purpose)
+                    latest = asyncio.create_task(self._open(link, timeout))
                     attempts[latest], next_start = link, time.monotonic() + stagger
                     continue
                 done, _ = await asyncio.wait(
@@ -238,25 +234,24 @@ class Ensemble:
         self._latency = time.monotonic() - sent
         link.patience = self._patience(link.session.timeout)
 
-    def _connect(self, endpoint: Endpoint, session: Session | float, pings: bool) -> Link:
+    def _connect(self, endpoint: Endpoint, session: Session | float, purpose: Purpose) -> Link:
         if self._closed:
             raise Unavailable(f"the connection to ZooKeeper at {endpoint} was closed")
         try:
-            link = Link(self.settings, endpoint, session, pings=pings)
+            link = Link(self.settings, endpoint, session, purpose)
         except (OSError, RuntimeError) as error:  # out of descriptors or threads
             raise Unavailable(f"cannot connect to ZooKeeper at {endpoint}: {error}") from None
         self._links.add(link)
         link.ended.add_done_callback(lambda _: self._links.discard(link))
         return link
 
-    async def _open(self, link: Link, timeout: float, confirm: bool) -> None:
+    async def _open(self, link: Link, timeout: float) -> None:
         """Leaves the link ready or failed."""
         limit = min(max(timeout / 2, 1.0), 8.0)
         try:
             async with asyncio.timeout(limit):
                 await link.opened()
-                if confirm:
-                    await self._confirm(link)
+                await self._confirm(link)
         except TimeoutError:
             link.fail(f"no answer within {limit:.2g}s")
         except CoordinatorError as error:

@@ -12,7 +12,7 @@ from coordinator.backend import Endpoint, Finding
 from coordinator_backends._tls import Tls
 from coordinator_backends.zookeeper._ensemble import Ensemble
 from coordinator_backends.zookeeper._link import Link
-from coordinator_backends.zookeeper._tickets import CURATOR, LAST_SEQUENCE, Tickets
+from coordinator_backends.zookeeper._tickets import CURATOR, Tickets, running_out
 
 _PATIENCE = 2.0
 
@@ -121,15 +121,15 @@ async def _access(link: Link, ensemble: Ensemble) -> list[Finding]:
     return [*findings, Finding("acl", "ok", f"strangers cannot change {settings.root}")]
 
 
-def _queues(listing: dict[str, list[tuple[int, str]]]) -> list[Finding]:
+def _queues(listing: dict[str, list[str]]) -> list[Finding]:
     findings = []
     for election, line in listing.items():
         check = f"election {printable(election)}"
-        if len({CURATOR in name for _, name in line}) > 1:
+        if len({CURATOR in name for name in line}) > 1:
             detail = "it mixes kazoo's and Curator's layouts, and those two ignore each other"
             advice = "give every candidate the layout of the one other program in the election"
             findings.append(Finding(check, "warning", detail, advice))
-        if line[0][0] < 0 or line[-1][0] > 0.9 * LAST_SEQUENCE:
+        if running_out(line):
             detail = "its sequence numbers are running out, which kazoo and Curator do not survive"
             advice = "stop the other programs' candidates, and delete the election's znode"
             findings.append(Finding(check, "warning", detail, advice))

@@ -11,14 +11,14 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from kazoo import exceptions as zk
-from kazoo.protocol.serialization import CheckVersion, Close, Create, Exists, Transaction
+from kazoo.protocol.serialization import CheckVersion, Create, Exists, Transaction
 from kazoo.security import OPEN_ACL_UNSAFE, make_digest_acl
 
 from coordinator._errors import ConfigError, CoordinatorError, Unavailable
 from coordinator._model import printable
 from coordinator.backend import MAX_BATCH, Address, Endpoint, LeaseLost
 from coordinator_backends._tls import Tls, refusal
-from coordinator_backends.zookeeper._wire import Client, Handler, Session
+from coordinator_backends.zookeeper._wire import Client, EndSession, Handler, Purpose, Session
 
 Request: TypeAlias = Any
 """One of kazoo's messages."""
@@ -47,17 +47,6 @@ class Settings:
     """The namespace's znode."""
 
 
-class _Close(Close):  # type: ignore[misc]
-    """kazoo's own does not expect anybody to wait for the reply."""
-
-    def __bool__(self) -> bool:
-        return True
-
-    @classmethod
-    def deserialize(cls, *_: object) -> bool:
-        return True
-
-
 class _Batch:
     """Requests that are sent together. ZooKeeper answers in order."""
 
@@ -83,7 +72,7 @@ class Link:
     session: Session
 
     def __init__(
-        self, settings: Settings, endpoint: Endpoint, session: Session | float, *, pings: bool
+        self, settings: Settings, endpoint: Endpoint, session: Session | float, purpose: Purpose
     ) -> None:
         self.endpoint = endpoint
         self.born = time.monotonic()
@@ -105,7 +94,7 @@ class Link:
         self._timer: asyncio.TimerHandle | None = None
         self._barrier = Transaction([CheckVersion(settings.root, ANY_VERSION)])
         self._handler = Handler(settings.tls, self._ended)
-        self._client = Client(endpoint, session, self._handler, self._login, self._opened, pings)
+        self._client = Client(endpoint, session, self._handler, self._login, self._opened, purpose)
 
     @property
     def patience(self) -> float:
@@ -178,7 +167,7 @@ class Link:
 
     def end_session(self) -> asyncio.Future[bool]:
         """Close the session after what was asked so far. The result says whether that is sure."""
-        return self._submit([_Close()], 0, False).future
+        return self._submit([EndSession()], 0, False).future
 
     def fail(self, reason: str | CoordinatorError) -> None:
         """Drop the connection, and leave the session to be resumed or to expire."""

@@ -1,9 +1,9 @@
 """Tickets: the children of /NS/elections/NAME, named as kazoo's Lock or Curator's latch would."""
 
-import re
 import secrets
 import uuid
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 from kazoo.protocol.serialization import Create2, GetChildren, GetData
@@ -14,9 +14,8 @@ from coordinator_backends.zookeeper._ensemble import lease_id
 from coordinator_backends.zookeeper._link import Link
 
 KAZOO, CURATOR = "__lock__", "-latch-"
-LAST_SEQUENCE = 2**31 - 1
 
-_TICKET = re.compile(rf"(?:{KAZOO}|{CURATOR})(-?[0-9]{{9,10}})$")
+_SEQUENCE = slice(-10, None)
 _EPHEMERAL_SEQUENTIAL = 3
 
 
@@ -34,9 +33,15 @@ def _ticket(election: str, name: str, value: bytes | None, stat: Any) -> Ticket:
     return Ticket(election, name, stat.czxid, lease_id(stat.ephemeralOwner), value or b"")
 
 
-def _numbered(children: list[str] | None) -> list[tuple[int, str]]:
-    """The tickets among a folder's children, in the order of their sequence numbers."""
-    return sorted([(int(found[1]), c) for c in children or () if (found := _TICKET.search(c))])
+def _in_sequence(children: list[str] | None) -> list[str]:
+    """The tickets among a folder's children. Every change of leader pays for this."""
+    names = [name for name in children or () if KAZOO in name or CURATOR in name]
+    return sorted(names, key=itemgetter(_SEQUENCE))
+
+
+def running_out(line: list[str]) -> bool:
+    """The sequence sticks at 2147483647. The few numbers that slip past are near -2147483648."""
+    return bool(line) and line[-1][_SEQUENCE] >= "2000000000"
 
 
 class Tickets:
@@ -107,16 +112,16 @@ class Tickets:
             (children,) = await self._list(link, [election], fresh)
             found = await self._by_token(link, election, children)
             # With all of them gone meanwhile, it does not follow that the queue was ever empty.
-            if found or not _numbered(children):
+            if found or not _in_sequence(children):
                 return found
             fresh = False
 
-    async def listing(self, link: Link) -> dict[str, list[tuple[int, str]]]:
-        """The sequence number and name of every ticket, by election."""
+    async def listing(self, link: Link) -> dict[str, list[str]]:
+        """The name of every ticket, by election."""
         (names,) = await link.ask([GetChildren(self.root, None)], fresh=True)
         elections = sorted(names or ())
         listed = zip(elections, await self._list(link, elections, False), strict=True)
-        return {election: line for election, children in listed if (line := _numbered(children))}
+        return {election: line for election, children in listed if (line := _in_sequence(children))}
 
     async def _list(
         self, link: Link, elections: Sequence[str], fresh: bool = True
@@ -125,15 +130,15 @@ class Tickets:
 
     async def _line(self, link: Link, election: str, children: list[str] | None) -> list[str]:
         """Names, head first. Once the sequence has run out, only tokens give the order."""
-        numbered = _numbered(children)
-        if numbered and (numbered[0][0] < 0 or numbered[-1][0] >= LAST_SEQUENCE):
+        line = _in_sequence(children)
+        if running_out(line):
             return [ticket.key for ticket in await self._by_token(link, election, children)]
-        return [name for _, name in numbered]
+        return line
 
     async def _by_token(
         self, link: Link, election: str, children: list[str] | None
     ) -> list[Ticket]:
-        found = await self._fetch(link, [(election, name) for _, name in _numbered(children)])
+        found = await self._fetch(link, [(election, name) for name in _in_sequence(children)])
         return sorted(filter(None, found), key=lambda ticket: ticket.token)
 
     async def _fetch(self, link: Link, names: list[tuple[str, str]]) -> list[Ticket | None]:

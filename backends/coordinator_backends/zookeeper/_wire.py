@@ -17,10 +17,12 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, TypeAlias
 
 from kazoo.client import KazooClient
-from kazoo.exceptions import ConnectionDropped
+from kazoo.exceptions import ConnectionDropped, SessionExpiredError
+from kazoo.protocol.connection import AUTH_XID
+from kazoo.protocol.serialization import Auth, Close
 from kazoo.retry import KazooRetry
 
 from coordinator._errors import ConfigError
@@ -33,6 +35,9 @@ _NO_LOG.disabled = True
 
 _NO_PINGS = 86_400_000
 
+Purpose: TypeAlias = Literal["guest", "lease", "end"]
+"""A guest is kept alive by kazoo's pings, and a lease by renewals alone. `end` ends a session."""
+
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Session:
@@ -40,6 +45,31 @@ class Session:
     password: bytes
     timeout: float
     """Seconds, as granted. The server silently clamps what is asked for."""
+
+
+class EndSession(Close):  # type: ignore[misc]
+    """kazoo's `Close` does not expect anybody to wait for the reply."""
+
+    def __bool__(self) -> bool:
+        return True
+
+    @classmethod
+    def deserialize(cls, *_: object) -> type:
+        return cls
+
+
+class _Ending:
+    """Hears the reply to a session's end, which is then the reason that the connection ends."""
+
+    def __init__(self, handler: "Handler") -> None:
+        self._handler = handler
+
+    def set(self, value: object) -> None:
+        if value is EndSession:
+            self._handler.failure = SessionExpiredError()
+
+    def set_exception(self, error: Exception) -> None:
+        self._handler.failure = self._handler.failure or error
 
 
 class Replies(Protocol):
@@ -236,7 +266,7 @@ class Client:
         handler: Handler,
         login: Callable[[], str | None],
         opened: Callable[[Session], None],
-        pings: bool,
+        purpose: Purpose,
     ) -> None:
         timeout = session.timeout if isinstance(session, Session) else session
         self._handler = handler
@@ -252,7 +282,11 @@ class Client:
 
         def connect(*where: object) -> tuple[float, float]:
             try:
-                kazoo.auth_data = {("digest", secret)} if (secret := login()) else set()
+                secret = login()
+                if purpose == "end":
+                    self._end_behind_handshake(secret)
+                elif secret:
+                    kazoo.auth_data = {("digest", secret)}
                 silence, granted = handshake(*where)
             except ConnectionDropped:
                 raise
@@ -266,9 +300,10 @@ class Client:
                     "cannot read the granted session timeout from this version of kazoo, and "
                     "it is not safe to lead without: install kazoo 2.11"
                 )
-            number, password = kazoo.client_id
-            handler.post(partial(opened, Session(number, password, granted / 1000)))
-            return silence if pings else _NO_PINGS, granted
+            if purpose != "end":
+                number, password = kazoo.client_id
+                handler.post(partial(opened, Session(number, password, granted / 1000)))
+            return silence if purpose == "guest" else _NO_PINGS, granted
 
         kazoo._connection._connect = connect
         kazoo.start_async()
@@ -281,3 +316,23 @@ class Client:
         for request in requests:
             self._kazoo._call(request, replies)
         self._handler.ring()
+
+    def _end_behind_handshake(self, secret: str | None) -> None:
+        """Resuming a session renews it, so the request to end it must not wait for any reply.
+
+        Otherwise a node that can send but not hear would keep its ticket by trying to give it up.
+        """
+        connection = self._kazoo._connection
+        submit = connection._submit
+        ending = _Ending(self._handler)
+        behind = [(Auth(0, "digest", secret), ending, AUTH_XID)] if secret else []
+        behind.append((EndSession(), ending, 1))
+
+        def submit_all(handshake: object, timeout: float, xid: int | None) -> None:
+            connection._submit = submit
+            submit(handshake, timeout, xid)
+            for request, _, xid in behind:
+                submit(request, timeout, xid)
+            self._kazoo._pending.extend(behind)
+
+        connection._submit = submit_all
