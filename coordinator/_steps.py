@@ -41,6 +41,8 @@ class Steps:
     """A replay only recovers the `undo` closures: it performs no new step."""
     undos: dict[tuple[int, str], Undo] = field(default_factory=dict)
     """By the fence's `id` and the step's name, in the order reached."""
+    outage: Unavailable | None = None
+    """Set if the pass met one. A replay that it cut short proves nothing about the code."""
     _taken: dict[str, object] = field(default_factory=dict)
 
     @contextmanager
@@ -57,8 +59,11 @@ class Steps:
             self.undos[id(fence), step] = undo
         try:
             yield
-        except BaseException:
+        except BaseException as error:
             del self._taken[step]
+            # A replay runs no step's code, so any other error is the database's.
+            if self.replaying and not isinstance(error, StepRefused | ConfigError):
+                self.outage = Unavailable(f"step {step!r} could not be replayed: {error}")
             raise
 
 
@@ -88,7 +93,10 @@ async def unwind(
     wanted = {(fence, step) for fence, steps in pending.items() for step in steps}
     undos: dict[tuple[int, str], Undo] = dict(run.steps.undos)
     if not wanted <= undos.keys():
-        undos = (await replay()).undos | undos
+        replayed = await replay()
+        undos = replayed.undos | undos
+        if replayed.outage and not wanted <= undos.keys():
+            raise replayed.outage
 
     # A ledger knows the order of its own steps. Only the code knows the order between ledgers.
     turns = [fence for fence, _ in wanted - undos.keys()]

@@ -10,7 +10,7 @@ import os
 import threading
 from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, TypeVarTuple
 
 from sqlalchemy import URL, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine
@@ -22,7 +22,7 @@ from coordinator.fences._link import Link
 from coordinator.fences._postgres import PostgresLink
 from coordinator.fences._sqlite import SqliteLink
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 T = TypeVar("T")
 Source: TypeAlias = str | URL | Engine | AsyncEngine
 
@@ -75,13 +75,11 @@ class Database:
             await anext(self._closers[loop])
         return self._links[loop]
 
-    def run(self, work: Callable[Concatenate[Link, P], T], *args: P.args, **named: P.kwargs) -> T:
-        return work(self.link(), *args, **named)
+    def run(self, work: Callable[[Link, *Args], T], *args: *Args) -> T:
+        return work(self.link(), *args)
 
-    async def arun(
-        self, work: Callable[Concatenate[Link, P], T], *args: P.args, **named: P.kwargs
-    ) -> T:
-        return await greenlet_spawn(work, await self.alink(), *args, **named)
+    async def arun(self, work: Callable[[Link, *Args], T], *args: *Args) -> T:
+        return await greenlet_spawn(work, await self.alink(), *args)
 
     def bind(self, work: Callable[..., Any], *, aio: bool | None = None) -> Callable[..., Any]:
         """`work` as a coroutine function, or as a blocking one: by default, if that can be."""

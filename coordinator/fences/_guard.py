@@ -40,7 +40,7 @@ class Guarded(Connection):
         self.broken: str | None = None
         """What the user's code did that keeps this transaction from committing."""
         self.intact: Callable[[], bool] = lambda: True
-        """Whether the driver is still in the transaction, for a database that may leave it."""
+        """Whether the driver is still in the transaction, which can end behind SQLAlchemy."""
         self.receipt: Any = None
         """What the database can be asked about, should the reply to COMMIT be lost."""
         super().__init__(engine)
@@ -48,15 +48,22 @@ class Guarded(Connection):
     def watch(self) -> None:
         """Hand the connection to the user's code."""
         self._root = self.get_transaction()
-        self._pooled: Any = self.connection
+        pooled: Any = self.connection
         # Both `tx.commit()` and `tx.connection.commit()` end here, on this checkout's own proxy.
-        self._pooled.commit = lambda: self.refuse("commit() was called")
+        pooled.commit = lambda: self.refuse("commit() was called")
+        pooled.close = self.close
+        self._pooled = pooled
         self.watching = True
         _open.set((*(conn for conn in _open.get() if conn.watching), self))
 
     def unwatch(self) -> None:
         self.watching = False
-        del self._pooled.commit
+        del self._pooled.commit, self._pooled.close
+
+    def close(self) -> None:
+        if self.watching:
+            self.refuse("close() was called")
+        super().close()
 
     def execute(self, statement: Any, *args: Any, **named: Any) -> Any:
         self._screen(statement)
@@ -81,7 +88,9 @@ class Guarded(Connection):
         """Raise unless this is still the transaction in which the fence was checked."""
         if self.pid != os.getpid():
             self.refuse("the process forked")
-        if self.broken or not (self._root and self._root.is_active and self.intact()):
+        if self.broken or not (self._root and self._root.is_active):
+            self.refuse("a rollback happened")
+        if not self.invalidated and not self.intact():
             self.refuse("a rollback happened")
 
     def refuse(self, what: str) -> NoReturn:

@@ -10,13 +10,13 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, ClassVar
 
-from sqlalchemy import Connection, CursorResult, Engine, TextClause, exc, text
+from sqlalchemy import Connection, Engine, TextClause, exc, text
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 from sqlalchemy.util import await_only
 
 from coordinator._errors import ConfigError, CoordinatorError, StaleToken, Unavailable
 from coordinator._model import Stamp, printable
-from coordinator.fences._guard import Guarded
+from coordinator.fences._guard import Guarded, enclosing
 
 FORMAT = 1
 TABLES = {"base": "coordinator_run", "fence": "coordinator_fence", "queue": "coordinator_message"}
@@ -98,12 +98,17 @@ class Link(ABC):
     def passing(self, error: BaseException) -> bool:
         """Whether this is a clash with another transaction, which trying again may avoid."""
 
-    def execute(self, conn: Connection, sql: str, /, **params: Any) -> CursorResult[Any]:
+    def execute(self, conn: Connection, sql: str, /, **params: Any) -> Any:
         return conn.execute(_statement(sql, self.now, self.skip_locked), params)
 
     @contextmanager
     def alone(self, *, write: bool = True, spare: bool = False) -> Iterator[Connection]:
         """A connection for our own statements. A `spare` one never waits for the pool."""
+        if write and self.dialect == "sqlite" and enclosing(self.identity):
+            raise ConfigError(
+                f"a transaction on '{self.name}' is open here, and SQLite has one writer at a "
+                "time: pass its `tx`, or do this after its block"
+            )
         try:
             with self._spare() if spare else self.engine.connect() as conn:  # noqa: SIM117
                 with self.atomic(conn, write=write):

@@ -12,7 +12,7 @@ from coordinator._errors import ConfigError, Unavailable
 from coordinator._model import Stamp
 from coordinator.fences._guard import Guarded, misuse
 from coordinator.fences._link import TABLES, Link, Right, reason
-from coordinator.fences._wire import send
+from coordinator.fences._wire import send, still_open
 
 STALE, DENIED, LOCK_TIMEOUT = "CF001", "42501", "55P03"
 CLASHES = ("40001", "40P01", LOCK_TIMEOUT)
@@ -68,6 +68,7 @@ class PostgresLink(Link):
             if sqlstate(error) == STALE:
                 return False
             raise
+        conn.intact = still_open(conn)
         info = conn.info
         if "coordinator_epoch" not in info:
             info["coordinator_epoch"] = self.execute(conn, _EPOCH).scalar()

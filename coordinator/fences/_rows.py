@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, MetaData, Table, and_, exc
+from sqlalchemy import ColumnElement, Connection, Integer, MetaData, Numeric, Table, and_, exc
 from sqlalchemy.dialects import postgresql, sqlite
 
 from coordinator._errors import ConfigError, Conflict
-from coordinator.fences._link import Link, Right
+from coordinator.fences._link import Link, Right, reason
 from coordinator.fences._transaction import fenced
 
 MAX_RETRIES = 1000
@@ -36,6 +36,10 @@ class VersionedRow:
             raise ConfigError(f"bad retries {retries!r:.200}: use 0 to {MAX_RETRIES}")
         self._check(self.key, "the row's key")
         self._check({self.version: 0}, "the version")
+        if not isinstance(self.table.c[self.version].type, Integer | Numeric):
+            raise ConfigError(
+                f"{self.table.name}.{self.version} cannot be the version: name an integer column"
+            )
         for _ in range(retries + 1):
             # No transaction is open while `fn` runs, so it holds no lock however long it takes.
             with fenced(link, right) as conn:
@@ -46,6 +50,8 @@ class VersionedRow:
                 with fenced(link, right) as conn:
                     written = self._write(link, conn, row, changes)
             except exc.DBAPIError as error:
+                if "ON CONFLICT" in reason(error):
+                    raise self._not_unique() from error
                 if not link.passing(error):
                     raise
             else:
@@ -78,7 +84,7 @@ class VersionedRow:
         if row is None:
             insert = (sqlite if link.dialect == "sqlite" else postgresql).insert(self.table)
             statement = insert.values({**changes, **self.key, self.version: 1})
-            statement = statement.on_conflict_do_nothing([self.table.c[name] for name in self.key])
+            statement = statement.on_conflict_do_nothing(index_elements=list(self.key))
         else:
             seen = row[self.version]
             changed = {name: value for name, value in changes.items() if value is not row[name]}
@@ -91,8 +97,11 @@ class VersionedRow:
     def _only(self, result: Any) -> dict[str, Any] | None:
         rows = result.all()
         if len(rows) > 1:
-            raise ConfigError(
-                f"{dict(self.key)!r:.200} matches several rows of {self.table.name}: name the "
-                "row by its primary key, or by other unique columns"
-            )
+            raise self._not_unique()
         return dict(zip(self.table.c.keys(), rows[0], strict=True)) if rows else None
+
+    def _not_unique(self) -> ConfigError:
+        return ConfigError(
+            f"{dict(self.key)!r:.200} can match several rows of {self.table.name}: name the row "
+            "by its primary key, or by other unique columns"
+        )

@@ -26,6 +26,7 @@ from coordinator.fences._wire import literal
 Row: TypeAlias = dict[str, Any]
 
 PRUNE_EVERY = 60.0
+_NOT_A_NAME = ("42601", "42602", "0A000")
 
 
 class TermRight(Right):
@@ -121,7 +122,8 @@ class SqlFence:
         take = ledger.once(self, state.steps, right, step, fn, undo, aio=aio)
 
         def work(link: Link) -> Any:
-            self._prune(link, ledger, state.term)
+            if not state.steps.replaying:
+                self._prune(link, ledger, state.term)
             return take(link)
 
         return self._database.bind(work, aio=aio)()
@@ -215,15 +217,9 @@ def _switch(link: Link, table: str | Table, function: str) -> None:
     link.prepare("fence")
     name = table
     if isinstance(name, Table):
-        name = link.engine.dialect.identifier_preparer.format_table(name)
+        name = ".".join('"' + n.replace('"', '""') + '"' for n in (name.schema, name.name) if n)
     with link.alone() as conn:
-        # The name as it is spelt, and failing that as SQL reads it: folded, or with a schema.
-        for spelling in ("quote_ident(:name)", ":name"):
-            find = f"SELECT CAST(CAST(to_regclass({spelling}) AS oid) AS bigint)"
-            if oid := link.execute(conn, find, name=name).scalar():
-                break
-        else:
-            raise ConfigError(f"there is no table {name!r:.200} in '{link.name}': create it first")
+        oid = _find_table(link, conn, name)
         call = f"SELECT {function}(CAST(CAST(:oid AS bigint) AS regclass))"
         try:
             link.execute(conn, call, oid=oid)
@@ -232,3 +228,16 @@ def _switch(link: Link, table: str | Table, function: str) -> None:
             if sqlstate(error) not in DUPLICATES:
                 raise
             link.execute(conn, call, oid=oid)
+
+
+def _find_table(link: Link, conn: Connection, name: str) -> int:
+    """By the name as it is spelt, and failing that as SQL reads it: folded, or with a schema."""
+    for spelling in ("quote_ident(:name)", ":name"):
+        find = f"SELECT CAST(CAST(to_regclass({spelling}) AS oid) AS bigint)"
+        try:
+            if oid := link.execute(conn, find, name=name).scalar():
+                return int(oid)
+        except exc.DBAPIError as error:
+            if sqlstate(error) not in _NOT_A_NAME:
+                raise
+    raise ConfigError(f"there is no table {name!r:.200} in '{link.name}': create it first")

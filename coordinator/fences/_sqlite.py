@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from coordinator._errors import ConfigError, CoordinatorError, Unavailable
 from coordinator._model import Stamp
-from coordinator.fences._guard import Guarded, enclosing
+from coordinator.fences._guard import Guarded
 from coordinator.fences._link import Link, Right, reason
 
 
@@ -25,7 +25,7 @@ class SqliteLink(Link):
             return False
         driver: Any = conn.connection.driver_connection
         # Some errors, such as a full disk or ON CONFLICT ROLLBACK, end the whole transaction.
-        conn.intact = lambda: not conn.invalidated and driver.in_transaction
+        conn.intact = lambda: driver.in_transaction
         self._authorize(conn, _seal)
         return True
 
@@ -66,11 +66,6 @@ class SqliteLink(Link):
         if not write:
             yield
             return
-        if enclosing(self.identity):
-            raise ConfigError(
-                f"a transaction on '{self.name}' is open here, and SQLite has one writer at a "
-                "time: pass its `tx`, or do this after its block"
-            )
         try:
             self._lock(conn)
             yield

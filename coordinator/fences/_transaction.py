@@ -14,6 +14,7 @@ from coordinator.fences._database import Database
 from coordinator.fences._guard import Guarded, enclosing
 from coordinator.fences._link import FAILURES, Link, Right, reason
 
+_LOSSES = (exc.DBAPIError, exc.PendingRollbackError, Unavailable)
 _inherited: list[Guarded] = []
 """A parent's open transactions, which collecting in a forked child would roll back."""
 
@@ -80,7 +81,8 @@ def fenced(link: Link, right: Right) -> Iterator[Connection]:
             _settle(link, right, conn, error)
         elif lost and isinstance(error, (*_LOSSES, link.engine.dialect.loaded_dbapi.Error)):
             raise _why(link, right) or _nothing_written(link, error) from error
-        elif _may_be_stale(error) or (committing and link.passing(error)):
+        elif type(error) is NotLeader or (committing and link.passing(error)):
+            # The clock has only said that the term is over. The database may know of a successor.
             if isinstance(refusal := _why(link, right), StaleToken):
                 raise refusal from error
             raise
@@ -89,14 +91,6 @@ def fenced(link: Link, right: Right) -> Iterator[Connection]:
     else:
         conn.close()
     right.committed()
-
-
-_LOSSES = (exc.DBAPIError, exc.PendingRollbackError, Unavailable)
-
-
-def _may_be_stale(error: BaseException) -> bool:
-    """The clock has said that the term is over. The database may know that it is superseded."""
-    return type(error) is NotLeader
 
 
 def _begin(link: Link, right: Right, *, again: bool = True) -> Guarded:

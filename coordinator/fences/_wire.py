@@ -4,7 +4,7 @@ Through SQLAlchemy, the fence's two statements would cost as much as a small tra
 With psycopg they ride along with BEGIN and COMMIT instead, straight through libpq.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -49,6 +49,19 @@ def send(
     except BaseException:
         conn.invalidate()  # Interrupted or cancelled, with a reply still to come.
         raise
+
+
+def still_open(conn: Connection) -> Callable[[], bool]:
+    """A way to ask, with no I/O, whether the server last said that a transaction is open."""
+    driver: Any = conn.connection.driver_connection
+    match conn.dialect.driver:
+        case "psycopg":
+            return lambda: driver.pgconn.transaction_status != _IDLE
+        case "psycopg2":
+            return lambda: driver.info.transaction_status != _IDLE
+        case "asyncpg":
+            return lambda: driver.is_closed() or driver.is_in_transaction()
+    return lambda: True
 
 
 def _begin(driver: Any) -> str:

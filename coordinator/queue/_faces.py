@@ -206,9 +206,9 @@ class AsyncSqlQueue(_Queue):
         return await self._database.arun(self._table.discard, letter)
 
 
-def _expect(aio: bool, *functions: Callable[..., Any] | None) -> None:
-    for function in functions:
-        if function is not None and is_async(function, lambdas=aio) != aio:
+def _expect(aio: bool, fn: Callable[..., Any], undo: Callable[..., Any] | None = None) -> None:
+    for function in (fn,) if undo is None else (fn, undo):
+        if is_async(function, lambdas=aio) != aio:
             raise ConfigError(
                 f"{getattr(function, '__name__', 'the function')} is {'not ' * aio}async: SqlQueue "
                 "takes sync functions, and AsyncSqlQueue async ones"

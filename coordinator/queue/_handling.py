@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from coordinator._engine.events import describe
-from coordinator._errors import StaleToken
+from coordinator._errors import StaleToken, Unavailable
 from coordinator._model import Duration
 from coordinator._steps import Steps, unwind
 from coordinator.fences._link import Link
@@ -57,8 +57,10 @@ def _give_up(
 
     async def replay() -> Steps:
         again = replace(delivery, steps=Steps(replaying=True), attempt=table.attempts)
-        with suppress(Exception):
+        try:
             run(again)
+        except Exception as error:
+            again.steps.outage = error if isinstance(error, Unavailable) else again.steps.outage
         return again.steps
 
     problems = []

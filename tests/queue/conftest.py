@@ -1,0 +1,3 @@
+from tests.support.databases import db, lead
+
+__all__ = ["db", "lead"]
