@@ -169,7 +169,18 @@ def test_a_full_store_renews_leases_and_says_why_it_refuses_the_rest():
         with pytest.raises(Unavailable, match="space exceeded"):
             backend.grant(10)
         backend.renew(lease)
-        assert backend.places([ticket]) == [Place(None)]
+        # With the file itself past the quota, etcd 3.4.16 refuses even transactions that only read.
+        server.stop()
+        server.flags = ["--quota-backend-bytes=300000"]
+        server.members[0].start(wait=False)
+        assert eventually(lambda: backend.places([ticket, ticket])) == [Place(None)] * 2
+        assert [bool(record) for record in backend.get(["f/0", "f/none"])] == [True, False]
+
+        etcdctl(server, "del", "--prefix", "/coordinator/records/")
+        etcdctl(server, "compact", "--physical", str(revision(server)))
+        etcdctl(server, "defrag")
+        etcdctl(server, "alarm", "disarm")
+        assert eventually(lambda: backend.commit([Write("f/k", b"", None)], [ticket]))
 
 
 def test_a_lowered_transaction_limit_is_named():

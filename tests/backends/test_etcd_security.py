@@ -162,7 +162,7 @@ def test_authentication_can_be_switched_on_under_a_client():
 
 def test_a_standby_whose_token_has_expired_watches_and_leads(tmp_path):
     (tmp_path / "key").write_text("k" * 32)
-    tokens = f"--auth-token=jwt,priv-key={tmp_path}/key,sign-method=HS256,ttl=2s"
+    tokens = f"--auth-token=jwt,priv-key={tmp_path}/key,sign-method=HS256,ttl=3s"
     with Etcd(flags=["--bcrypt-cost=4", tokens]) as server:
         enable_auth(server)
         url = f"etcd://app:{QUOTED}@{server.hosts()}/test"

@@ -88,7 +88,7 @@ def plot(rows):
         y = top + step * index
         start, end = sorted((x(None, 1), x(row, row.score)))
         bound = x(row, row.at_least if row.at_most is None else row.at_most)
-        label = ", ".join(filter(None, (row.what, row.store))) + f" / {row.peer}"
+        label = ", ".join(filter(None, (row.what, row.store))) + f", against {row.peer}"
         parts += [
             text(left - 8, y + 15, label, "end"),
             f'<rect x="{start}" y="{y + 5}" width="{max(end - start, 1):.1f}" height="12" '

@@ -29,7 +29,7 @@ from coordinator.backend import (
 from coordinator_backends._tls import OPTIONS, Tls
 from coordinator_backends.etcd import _messages as etcd
 from coordinator_backends.etcd._cluster import Cluster
-from coordinator_backends.etcd._connection import Login
+from coordinator_backends.etcd._connection import Full, Login
 from coordinator_backends.etcd._grpclib import GrpclibLink
 from coordinator_backends.etcd._link import Link
 from coordinator_backends.etcd._messages import under
@@ -197,10 +197,17 @@ class EtcdBackend(Backend):
 
     async def _snapshot(self, ranges: Sequence[dict[str, Any]]) -> list[Any]:
         """A transaction that only reads is linearizable, and is not written to the Raft log."""
-        if not ranges:
-            return []
-        reply = await self._cluster.call(etcd.TXN, success=[{"range": r} for r in ranges])
-        return [result.range.kvs for result in reply.results]
+        if len(ranges) > 1:
+            # A full etcd 3.4.16 refuses even such a transaction, but still serves plain reads.
+            with suppress(Full):
+                reply = await self._cluster.call(etcd.TXN, success=[{"range": r} for r in ranges])
+                return [result.range.kvs for result in reply.results]
+        found, revision = [], 0
+        for fields in ranges:
+            reply = await self._cluster.call(etcd.RANGE, **fields, revision=revision)
+            found.append(reply.kvs)
+            revision = revision or reply.header.revision
+        return found
 
     async def _scan(self, prefix: bytes, *, keys_only: bool = False) -> list[Any]:
         found: list[Any] = []

@@ -32,6 +32,10 @@ class MemberTrouble(Unavailable):
     """Another member may do better."""
 
 
+class Full(Unavailable):
+    """The database is past its quota."""
+
+
 class Compacted(Unavailable):
     """The revision that was asked for is no longer kept."""
 
@@ -128,7 +132,7 @@ class Connection:
         if "has been compacted" in reason:
             return Compacted(text)
         if "database space exceeded" in reason:
-            return Unavailable(f"{text}. Compact and defragment it, then `etcdctl alarm disarm`")
+            return Full(f"{text}. Compact and defragment it, then `etcdctl alarm disarm`")
         if self._login and any(sign in reason for sign in _NEEDS_LOGIN):
             return Unavailable(text)  # The login worked, and its token was outrun.
         for sign, advice in _ADVICE.items():
