@@ -32,7 +32,8 @@ _LOCK = """
 _PRUNE = """
     DELETE FROM coordinator_run WHERE owner = :owner AND run IN (
         SELECT run FROM coordinator_run AS r
-        WHERE owner = :owner AND touched_at < {now} - :retention AND due_at < {now} - :retention
+        WHERE owner = :owner AND run <> :run
+        AND touched_at < {now} - :retention AND due_at < {now} - :retention
         AND NOT (aborted AND EXISTS (
             SELECT 1 FROM coordinator_step AS s
             WHERE s.owner = r.owner AND s.run = r.run AND undoable AND NOT undone))
@@ -60,6 +61,8 @@ class SqlLedger:
     run: str
     task: str
     due_at: int
+    tidy: Callable[[Link, "SqlLedger"], None] = lambda link, ledger: None
+    """Called before anything that may add a run's row, so that old ones can be pruned."""
 
     def once(
         self,
@@ -81,6 +84,7 @@ class SqlLedger:
 
         def take(link: Link) -> Any:
             with steps.taking(keeper, step, reverse):
+                self.tidy(link, self)
                 text = self._take(link, right, step, fn, undo is not None, steps.replaying)
             return json.loads(text)
 
@@ -151,6 +155,7 @@ class SqlLedger:
         return self.database.bind(self._note)
 
     def _abort(self, link: Link) -> list[str]:
+        self.tidy(link, self)
         with fenced(link, self.right) as conn:
             if link.dialect == "postgresql":  # A step that hangs past its timeout holds the row.
                 link.execute(conn, "SET LOCAL lock_timeout = '10s'")

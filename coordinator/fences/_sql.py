@@ -3,7 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import asdict
-from functools import lru_cache
+from functools import lru_cache, partial
 from logging import WARNING
 from typing import Any, TypeAlias, overload
 
@@ -118,15 +118,9 @@ class SqlFence:
                 "once() takes a task's run, whose key is the same for every leader, and a term "
                 "has no such key: use transaction(term), or move this into a task"
             )
-        aio, ledger = is_async(fn), self._ledger(state)
-        take = ledger.once(self, state.steps, right, step, fn, undo, aio=aio)
-
-        def work(link: Link) -> Any:
-            if not state.steps.replaying:
-                self._prune(link, ledger, state.term)
-            return take(link)
-
-        return self._database.bind(work, aio=aio)()
+        aio = is_async(fn)
+        take = self._ledger(state).once(self, state.steps, right, step, fn, undo, aio=aio)
+        return self._database.bind(take, aio=aio)()
 
     def update(
         self,
@@ -191,9 +185,10 @@ class SqlFence:
             run=run.key,
             task=run.task,
             due_at=to_ms(run.scheduled_at),
+            tidy=partial(self._prune, run.term),
         )
 
-    def _prune(self, link: Link, ledger: SqlLedger, term: TermState) -> None:
+    def _prune(self, term: TermState, link: Link, ledger: SqlLedger) -> None:
         if time.monotonic() < self._next_prune.get(ledger.owner, 0):
             return
         self._next_prune[ledger.owner] = time.monotonic() + PRUNE_EVERY

@@ -100,7 +100,7 @@ class QueueTable:
             return file_of(tx.engine.url) == self.database.path
         link.prepare("queue")
         with link.alone(spare=True) as conn:
-            return link.execute(conn, _HOME).one() == link.execute(tx, _HOME).one()
+            return bool(link.execute(conn, _HOME).one() == link.execute(tx, _HOME).one())
 
     def _outgoing(self, body: Any, key: str | None) -> dict[str, Any]:
         if key is not None:
@@ -115,7 +115,7 @@ class QueueTable:
                 insert = f"WITH fresh AS ({_CLAIM_KEY}) {_INSERT} FROM fresh"
             elif not link.execute(conn, _CLAIM_KEY, **params).all():
                 return False
-        return link.execute(conn, insert, **params).rowcount == 1
+        return bool(link.execute(conn, insert, **params).rowcount)
 
     def receive(self, link: Link, wait: Duration, *, spent: bool = False) -> Delivery | None:
         """The next delivery. With `spent` it may be one past the attempts, only for undoing."""

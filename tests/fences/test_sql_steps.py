@@ -210,6 +210,16 @@ def test_old_records_are_pruned_and_their_runs_refused(db, lead):
     assert db.notes() == ["b"]
 
 
+@only_sqlite
+def test_failed_runs_that_took_no_step_are_pruned_too(db, lead):
+    fence, _, term = lead(db.url)
+    give_up(term, [fence], pytest.fail, key="old", at=NOW - timedelta(days=40))
+    db.sql(f"UPDATE coordinator_run SET touched_at = touched_at - {31 * DAY}")
+    fence._next_prune.clear()
+    give_up(term, [fence], pytest.fail, key="new")
+    assert db.sql("SELECT run FROM coordinator_run") == [("new",)]
+
+
 def test_a_scheduled_run_is_retried_and_then_undone(db, lead):
     fence, election, _ = lead(db.url)
     keys, attempts = [], []

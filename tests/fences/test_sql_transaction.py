@@ -220,6 +220,7 @@ def test_nothing_follows_a_rollback_that_sqlite_made_by_itself(db, lead):
 
 @only_sqlite
 def test_an_engine_that_sends_its_own_begin_still_locks_first(db, lead):
+    db.sql("PRAGMA journal_mode = WAL")  # Where a mere read would not hold up a raise.
     with disposing(create_engine(db.url, connect_args={"isolation_level": None})) as engine:
         event.listen(engine, "begin", lambda conn: conn.exec_driver_sql("BEGIN"))
         fence, _, term = lead(engine)
