@@ -83,7 +83,8 @@ class Delivery:
     def ledger(self) -> SqlLedger:
         # Its records go when the message does, so it needs no watermark.
         place = steps_of(self.table.name, self.id, self.sent_at)
-        return SqlLedger(self.table.database, Holding(self), **place, task="", due_at=self.sent_at)
+        owner, run = place["owner"], place["run"]
+        return SqlLedger(self.table.database, Holding(self), owner, run, "", self.sent_at)
 
 
 class Holding(Right):
