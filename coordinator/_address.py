@@ -22,7 +22,10 @@ _HOST = re.compile(r"(?:\[([0-9A-Fa-f:.]+(?:%\w+)?)\]|([\w.-]+))(?::([0-9]{1,5})
 
 def redact(url: str) -> str:
     """A URL that is fit to show. It errs towards hiding, since it also meets malformed ones."""
-    url = re.sub(r"(?is)((?:password|passwd|pwd|secret)\s*=).*", r"\1***", url)
+    option = re.search(r"(?i)(?:password|passwd|pwd|secret)\s*=", url)
+    if option:
+        # An '@' after it may end a login or be part of the secret, so both readings are hidden.
+        url = url[: option.end()] + ("@" if "@" in url[option.end() :] else "***")
     url = re.sub(r"(?s)^([A-Za-z][\w+.-]*:/+)?(?:([^:/@]*):)?.*@", _hide_password, url)
     return printable(url, 300)
 

@@ -74,7 +74,7 @@ class Coordinator(BaseCoordinator[Election]):
         """Begin standing, in the background. It does not wait, so awaiting it is optional."""
         loop = asyncio.get_running_loop()
         if isinstance(self._runtime, ThreadRuntime) and not self._started:
-            self._runtime.user_loop = loop
+            self._runtime.user_loop, self._runtime.on_user_loop_closed = loop, self._abandon
         self._start()
         started = loop.create_future()
         started.set_result(None)

@@ -210,10 +210,8 @@ def _claim(ledger: Ledger, task: Policy, leader: Leading) -> Ledger:
         return _skip(ledger, task, leader, leader.now, "paused")
     if not room:
         return ledger
-    slot = first
-    if (task.schedule.after(first) or leader.now + 1) <= leader.now:
-        back = MAX_CATCH_UP if task.catch_up == "all" else 1
-        slot = max(first, task.schedule.latest(leader.now, back) or first)
+    keep = MAX_CATCH_UP if task.catch_up == "all" else 1
+    slot = task.schedule.oldest_kept(first, leader.now, keep)
     for pause in pauses_of(leader.control, task.name):
         if pause["since"] <= slot <= (until := pause["until"] or 0):
             ledger = _skip(ledger, task, leader, pause["since"] - 1, "missed")

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, tzinfo
+from functools import lru_cache
 from itertools import islice, takewhile
 from typing import TypeAlias
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -16,6 +17,7 @@ from coordinator._model import Duration, seconds, to_datetime, to_ms
 MIN_INTERVAL_MS = 10
 MAX_EXPRESSION = 1000
 MAX_COUNTED = 1000
+FEW = 32
 
 NICKNAMES = {
     "@yearly": "0 0 1 1 *",
@@ -60,9 +62,13 @@ class Every:
     def after(self, moment: int) -> int | None:
         return (moment // self.interval + 1) * self.interval
 
-    def latest(self, moment: int, back: int = 1) -> int | None:
-        """The newest slot at or before `moment`, or the one that is `back` from the end."""
-        return (moment // self.interval - back + 1) * self.interval
+    def latest(self, moment: int) -> int | None:
+        """The newest slot at or before `moment`."""
+        return moment // self.interval * self.interval
+
+    def oldest_kept(self, first: int, moment: int, keep: int) -> int:
+        """Where the newest `keep` of the slots from `first` to `moment` begin."""
+        return max(first, (moment // self.interval - keep + 1) * self.interval)
 
     def count(self, first: int, last: int) -> int | None:
         return (last - first) // self.interval + 1
@@ -104,22 +110,35 @@ class Cron:
     def after(self, moment: int) -> int | None:
         return next(self.slots(moment), None)
 
-    def latest(self, moment: int, back: int = 1) -> int | None:
-        """The newest slot at or before `moment`, or the one that is `back` from the end."""
-        # Going backwards only finds a place to start. `slots` alone says what is a slot, so that
-        # the two directions cannot disagree about a change of clocks.
-        local = to_datetime(moment).astimezone(self.tz)
-        start = moment
-        for found in islice(CronSim(self.expression, local, reverse=True), back + 2):
-            start = min(start, to_ms(found) - 1)
-        newest = deque(takewhile(lambda slot: slot <= moment, self.slots(start)), back)
-        return newest[0] if newest else None
+    def latest(self, moment: int) -> int | None:
+        """The newest slot at or before `moment`."""
+        return _look_back(self, moment - moment % 60_000, 1)
+
+    def oldest_kept(self, first: int, moment: int, keep: int) -> int:
+        """Where the newest `keep` of the slots from `first` to `moment` begin."""
+        due = list(islice(takewhile(lambda slot: slot <= moment, self.slots(first - 1)), FEW + 1))
+        if len(due) <= FEW:
+            return due[-keep:][0]
+        return max(first, _look_back(self, moment - moment % 60_000, keep) or first)
 
     def count(self, first: int, last: int) -> int | None:
         """How many slots a range holds, or None if they are too many to count."""
         inside = takewhile(lambda slot: slot <= last, self.slots(first - 1))
         count = sum(1 for _ in islice(inside, MAX_COUNTED + 1))
         return count if count <= MAX_COUNTED else None
+
+
+# Cached, since a thousand slots take a tenth of a second, and a backlog asks at every claim.
+@lru_cache(maxsize=256)
+def _look_back(cron: Cron, moment: int, back: int) -> int | None:
+    # Going backwards only finds a place to start. `slots` alone says what is a slot, so that
+    # the two directions cannot disagree about a change of clocks.
+    local = to_datetime(moment).astimezone(cron.tz)
+    start = moment
+    for found in islice(CronSim(cron.expression, local, reverse=True), back + 2):
+        start = min(start, to_ms(found) - 1)
+    newest = deque(takewhile(lambda slot: slot <= moment, cron.slots(start)), back)
+    return newest[0] if newest else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,6 +61,7 @@ class Candidate:
         self.engine, self.name, self.card = engine, name, card
         self.fences, self.layout = fences, layout
         self.standing = True
+        self.benched = False
         self.ticket: Ticket | None = None
         self.hold: Hold | None = None
         """The lease that `ticket` is tied to."""
@@ -92,6 +93,10 @@ class Candidate:
         """Nothing of any term is still going on."""
         return self.term is None and self._transition is None
 
+    @property
+    def _going(self) -> bool:
+        return self.exit is not None or self.benched or not self.standing
+
     async def until_settled(self) -> None:
         await self.changed.until(lambda: self.settled)
 
@@ -115,9 +120,16 @@ class Candidate:
         """We cannot lead, so let somebody else, and stay away a little longer each time."""
         self.problem, self._resting = error, True
         self.failures += 1
-        delay = self.engine.ttl * min(1, 2 ** min(self.failures, 10) / 16)
-        asyncio.get_running_loop().call_later(delay, self._rested)
+        if self.ticket is None:
+            self._forget_ticket()
         self.step_down(reason)
+
+    def bench(self, benched: bool) -> None:
+        """Hold no ticket until further notice, or go back to standing."""
+        self.benched = benched
+        if benched:
+            self.step_down("benched")
+        self.poke()
 
     def _rested(self) -> None:
         self._resting = False
@@ -188,14 +200,14 @@ class Candidate:
             return
         if self.ticket and self.hold and not self.hold.alive():
             self._forget_ticket()
-        if self.ticket and (self.exit or not self.standing):
+        if self.ticket and self._going:
             target = self.exit.target if self.exit else None
             await leave_queue(self.engine.store, self.ticket, target)
             self._forget_ticket()
         hold = self.engine.keeper.hold
         if not self.standing:
             await self._sweep(hold)
-        elif hold and hold.alive() and (self.ticket or not self._resting):
+        elif hold and hold.alive() and (self.ticket or not (self._resting or self.benched)):
             await self._wait_turn(self.ticket or await self._join(hold), hold)
 
     async def _join(self, hold: Hold) -> Ticket:
@@ -219,7 +231,7 @@ class Candidate:
             self._offset_checked = self.has_stood = True
             engine.accept(self)
         place = await engine.store.place(ticket)
-        if self.exit or not self.standing or not hold.alive():
+        if self._going or not hold.alive():
             self._poked = True
         elif place is None:
             self._forget_ticket()
@@ -247,7 +259,7 @@ class Candidate:
     async def _win(self, ticket: Ticket, hold: Hold) -> None:
         engine = self.engine
         try:
-            if self.usher and (target := await engine.store.within(self.usher(self))):
+            if self.usher and (target := await self.usher(self)):
                 return self.step_down("ushered", target)
             origin = ""
             if self.fences:
@@ -347,6 +359,9 @@ class Candidate:
 
     def _forget_ticket(self) -> None:
         self.ticket = self.exit = self.control = None
+        if self._resting:
+            delay = self.engine.ttl * min(1, 2 ** min(self.failures, 4) / 16)
+            asyncio.get_running_loop().call_later(delay, self._rested)
         self._watch()
         self.changed.notify()
 

@@ -79,10 +79,14 @@ class Priorities:
     async def _look(self, candidate: "Candidate", ticket: Ticket) -> None:
         engine = self._engine
         await asyncio.sleep(hold_off(candidate, HOLD_OFF))
+        deferred = 0
         while candidate.ticket is ticket and candidate.settled:
             with suppress(CoordinatorError):
                 queue = await engine.store.queue(ticket.election)
-                if queue and max(queue, key=lambda t: Card.of(t).priority) == ticket:
+                ranks, ours = [Card.of(other).priority for other in queue], candidate.card.priority
+                deferred = deferred + 1 if ranks and ranks[0] < ours else 0
+                # A higher rank gets time to ask first, but it may be crash-looping and never ask.
+                if deferred and (max(ranks) == ours or deferred > HOLD_OFF + 1):
                     await engine.store.within(ask_to_lead(engine, queue, ticket, "priority"))
             await asyncio.sleep(engine.ttl)
         del self._looking[ticket]

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 from coordinator._engine.background import backoff
 from coordinator._engine.store import Store
@@ -66,7 +68,7 @@ class Records:
         self._new_id = new_id
         self._writer = ""
         self._writes = 0
-        self._in_flight: dict[str, asyncio.Event] = {}
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def get(self, key: str) -> Doc:
         return Doc.of(key, await self._store.retry(lambda: self._store.get(key)))
@@ -80,18 +82,23 @@ class Records:
         self, key: str, change: Callable[[Any], Any], ticket: Ticket | None = None
     ) -> Doc:
         """Store `change(body)`, or delete the record if that is None. It must be idempotent."""
-        while True:
-            doc = await self.get(key)
-            body = change(doc.body)
-            if (doc.record is None) if body is None else (doc.record and body is doc.body):
-                return doc
-            try:
-                if written := await self.swap(doc, body, [ticket] if ticket else []):
-                    return written
-            except OutcomeUnknown:
-                continue
-            if ticket:
-                await self.confirm(ticket)
+        unknown = None
+        async with self._turn(key):
+            while True:
+                doc = await self.get(key)
+                body = change(doc.body)
+                if (doc.record is None) if body is None else (doc.record and body is doc.body):
+                    return doc
+                try:
+                    if written := await self._swap(doc, body, [ticket] if ticket else []):
+                        return written
+                    if ticket:
+                        await self.confirm(ticket)
+                except OutcomeUnknown as error:
+                    unknown = error
+                except TicketGone as error:
+                    # `TicketGone` would say that nothing was written.
+                    raise unknown or error from None
 
     async def confirm(self, ticket: Ticket) -> None:
         if await self._store.retry(lambda: self._store.place(ticket)) is None:
@@ -99,14 +106,14 @@ class Records:
 
     async def swap(self, doc: Doc, body: Any, guards: Sequence[Guard] = ()) -> Doc | None:
         """Replace `doc` at most once. None means that this write has not landed and never will."""
-        while busy := self._in_flight.get(doc.key):
-            await busy.wait()
-        done = self._in_flight[doc.key] = asyncio.Event()
-        try:
+        async with self._turn(doc.key):
             return await self._swap(doc, body, guards)
-        finally:
-            del self._in_flight[doc.key]
-            done.set()
+
+    @asynccontextmanager
+    async def _turn(self, key: str) -> AsyncIterator[None]:
+        lock = self._turns.get(key) or self._turns.setdefault(key, asyncio.Lock())
+        async with lock:
+            yield
 
     async def _swap(self, doc: Doc, body: Any, guards: Sequence[Guard]) -> Doc | None:
         # Drawn late, since workers may be forked from a coordinator that has not started.

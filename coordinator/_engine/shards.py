@@ -14,10 +14,9 @@ from coordinator._decisions.card import Card, blocker
 from coordinator._decisions.shards import assign
 from coordinator._engine import keys
 from coordinator._engine.election import Candidate
-from coordinator._engine.events import describe
 from coordinator._engine.handover import ask_to_lead, hold_off
 from coordinator._errors import ConfigError, CoordinatorError
-from coordinator.backend import Queue, Ticket
+from coordinator.backend import Queue, Ticket, Topic
 
 if TYPE_CHECKING:
     from coordinator._engine.engine import Engine
@@ -35,91 +34,104 @@ class ShardSet:
         """When we saw each shard's assignment change."""
         self._asked = [0.0] * len(shards)
         self._joined: tuple[Ticket, float] | None = None
-        self._admitted = False
-        self._refreshes = 0
-        self._refreshing = asyncio.Lock()
+        self._refusal: ConfigError | None = None
+        self._next_pass: asyncio.Task[bool] | None = None
+        self._passing = asyncio.Lock()
         self._woken = asyncio.Event()
         for shard in shards:
-            shard.usher = self._usher
+            shard.usher, shard.benched = self._usher, True
 
     def start(self) -> None:
-        self._engine.stand(self._member)
+        for candidate in (self._member, *self._shards):
+            self._engine.stand(candidate)
         self._engine.background.spawn(self._balance())
 
     async def _balance(self) -> None:
         engine = self._engine
-        engine.store.backend.watch(Queue(self._member.name), self._woken.set)
-        engine.store.backend.watch(keys.shards(self._name), self._woken.set)
+        topics: list[Topic] = [Queue(self._member.name), keys.shards(self._name)]
+        watches = [engine.store.backend.watch(topic, self._woken.set) for topic in topics]
         stale = True
-        while self._member.standing:
+        while any(shard.standing for shard in self._shards):
+            if stale:
+                stale = not await self._refresh()
             with suppress(CoordinatorError):
-                if stale:
-                    stale = not await engine.store.within(self._refresh())
                 await engine.store.within(self._ask())
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._woken.wait(), engine.ttl / 8)
             stale = stale or self._woken.is_set()
             self._woken.clear()
-            if not any(shard.standing for shard in self._shards):
-                self._member.withdraw("left")
+        self._member.withdraw("left")
+        for stop in watches:
+            stop()
 
     async def _refresh(self) -> bool:
+        """Callers that come together share one pass, which begins after they asked."""
+
+        async def one_pass() -> bool:
+            async with self._passing:
+                self._next_pass = None
+                with suppress(CoordinatorError):
+                    return await self._engine.store.within(self._reassign())
+                return False
+
+        self._next_pass = self._next_pass or self._engine.background.spawn(one_pass())
+        return await asyncio.shield(self._next_pass)
+
+    async def _reassign(self) -> bool:
         """Bring the assignment into line with who is alive. True if we are part of it."""
         engine, ticket = self._engine, self._member.ticket
-        asked = self._refreshes
-        async with self._refreshing:
-            # Callers that came together share one pass, if it began after they asked.
-            if self._refreshes > asked:
-                return False
-            self._refreshes += 1
-            doc = await engine.records.get(keys.shards(self._name))
-            # Read second, so that a member of the record who is missing here has really gone.
-            queue = await engine.store.retry(lambda: engine.store.queue(self._member.name))
-            if ticket is None or ticket not in queue or not self._admit(queue):
-                return False
-            live = {other.lease for other in queue}
-            members = [lease for lease in doc.body.get("members", []) if lease in live]
-            if not self._joined or self._joined[0] != ticket:
-                self._joined = (ticket, engine.runtime.now())
-            # A newcomer waits a TTL, so that a crash-looping node moves nothing.
-            proven = engine.runtime.now() >= self._joined[1] + engine.ttl
-            if ticket.lease not in members and (proven or not members):
-                members.append(ticket.lease)
-            owners = assign(self._read_owners(doc.body), members)
-            numbers = {lease: number for number, lease in enumerate(members)}
-            body = {**doc.body, "members": members, "owners": [numbers[o or ""] for o in owners]}
-            written = body == doc.body or await engine.records.swap(doc, body, [ticket])
-            if not written:
-                owners = self._read_owners((await engine.records.get(doc.key)).body)
-            for index, owner in enumerate(owners):
-                if owner != self._owners[index]:
-                    self._owners[index], self._moved[index] = owner, engine.runtime.now()
-            return bool(written) and ticket.lease in members
+        if ticket is None:
+            return False
+        doc = await engine.records.get(keys.shards(self._name))
+        # Read second, so that a member of the record who is missing here has really gone.
+        queue = await engine.store.queue(self._member.name)
+        if ticket not in queue or not self._admit(Card.of(queue[0])):
+            return False
+        live = {other.lease for other in queue}
+        members = [lease for lease in doc.body.get("members", []) if lease in live]
+        if not self._joined or self._joined[0] != ticket:
+            self._joined = (ticket, engine.runtime.now())
+        # A newcomer waits a TTL, so that a crash-looping node moves nothing.
+        proven = engine.runtime.now() >= self._joined[1] + engine.ttl
+        if ticket.lease not in members and (proven or not members):
+            members.append(ticket.lease)
+        owners = assign(self._read_owners(doc.body), members)
+        numbers = {lease: number for number, lease in enumerate(members)}
+        body = {**doc.body, "members": members, "owners": [numbers[o or ""] for o in owners]}
+        written = body == doc.body or await engine.records.swap(doc, body, [ticket])
+        if not written:
+            owners = self._read_owners((await engine.records.get(doc.key)).body)
+        for index, owner in enumerate(owners):
+            if owner != self._owners[index]:
+                self._owners[index], self._moved[index] = owner, engine.runtime.now()
+        return bool(written) and ticket.lease in members
 
     def _read_owners(self, body: Any) -> list[str | None]:
         if len(body.get("owners", ())) != len(self._shards):
             return [None] * len(self._shards)
         return [body["members"][number] for number in body["owners"]]
 
-    def _admit(self, queue: list[Ticket]) -> bool:
-        """Stand in the shards only if the longest-standing node agrees on their count."""
-        engine, senior = self._engine, Card.of(queue[0])
+    def _admit(self, senior: Card) -> bool:
+        """Stand in the shards only while the longest-standing node agrees on their count."""
+        engine, error = self._engine, None
         if senior.shards != len(self._shards):
             error = ConfigError(
                 f"shards {self._name!r} have count {len(self._shards)} here, but {senior.shards} "
                 f"on node {senior.node!r}: use one count, or stop every node to change it"
             )
-            engine.events.emit(ERROR, "cannot stand", election=self._name, error=describe(error))
-            for candidate in (self._member, *self._shards):
-                candidate.problem = error
-                candidate.withdraw("left")
-            engine.refuse(error, self._member)
-            return False
-        if not self._admitted:
-            self._admitted = True
-            for shard in self._shards:
-                engine.stand(shard)
-        return True
+            if not self._refusal:
+                engine.events.emit(ERROR, "cannot stand", election=self._name, error=str(error))
+            self._member.fail("another count", error)
+        for shard in self._shards:
+            if error or shard.benched:
+                shard.problem = error
+                shard.bench(error is not None)
+        if not error:
+            engine.accept(self._shards[0])
+        elif not self._shards[0].has_stood:
+            engine.refuse(error, self._shards[0])
+        self._refusal = error
+        return error is None
 
     async def _ask(self) -> None:
         engine, hold, now = self._engine, self._engine.keeper.hold, self._engine.runtime.now()
@@ -146,6 +158,9 @@ class ShardSet:
         settled = engine.runtime.now() > self._moved[index] + engine.ttl / 2
         if settled or shard.ticket is None or owner == shard.ticket.lease:
             return None
-        queue = await engine.store.retry(lambda: engine.store.queue(shard.name))
+        try:
+            queue = await engine.store.queue(shard.name)
+        except CoordinatorError:
+            return None
         target = next((ticket for ticket in queue[1:] if ticket.lease == owner), None)
         return None if target is None or blocker(queue, target) else target

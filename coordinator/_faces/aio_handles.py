@@ -20,20 +20,23 @@ class StateView(BaseState):
 class State(StateView):
     async def put(self, key: str, value: Any) -> None:
         core = self._core
-        await self._runtime.arun(core.put(core.path(key), core.freeze(key, value)))
+        with self._writing():
+            await self._runtime.arun(core.put(core.path(key), core.freeze(key, value)))
 
     async def delete(self, key: str) -> None:
-        await self._runtime.arun(self._core.delete(self._core.path(key)))
+        with self._writing():
+            await self._runtime.arun(self._core.delete(self._core.path(key)))
 
     async def update(self, key: str, fn: Callable[[Any], Any], *, retries: int = 1) -> Any:
         """Store and return `fn(value)`, at most once. Raises `Conflict` if others keep winning."""
         core, run = self._core, self._runtime.arun
-        for _ in self._tries(retries):
-            doc = await run(core.read_for_update(core.path(key)))
-            value = fn(doc.body.get("value"))
-            value = core.freeze(key, await value if inspect.isawaitable(value) else value)
-            if await run(core.swap(doc, value)):
-                return value
+        with self._writing():
+            for _ in self._tries(retries):
+                doc = await run(core.read_for_update(core.path(key)))
+                value = fn(doc.body.get("value"))
+                value = core.freeze(key, await value if inspect.isawaitable(value) else value)
+                if await run(core.swap(doc, value)):
+                    return value
         raise core.conflict(key, retries)
 
 

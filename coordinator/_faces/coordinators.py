@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
+from logging import ERROR
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
 
@@ -20,8 +21,8 @@ from coordinator._engine.state import StateCore
 from coordinator._engine.stores import open_backend
 from coordinator._errors import ConfigError
 from coordinator._faces.elections import BaseElection
-from coordinator._faces.handles import INSIDE
-from coordinator._faces.threads import Closed, ThreadRuntime
+from coordinator._faces.handles import inside
+from coordinator._faces.threads import FORKED, STOPPED, Closed, ThreadRuntime
 from coordinator._model import Duration, Fence, check_name, seconds
 from coordinator.backend import Backend, Layout
 
@@ -144,7 +145,7 @@ class BaseCoordinator(Generic[E]):
         checked = self._check_fences(fences)
         with self._lock:
             self._check_usable()
-            if known := self._shards.get(name):
+            if (known := self._shards.get(name)) and not all(shard._left for shard in known):
                 if (len(known), known[0]._candidate.fences) != (count, checked):
                     raise ConfigError(
                         f"this coordinator already has shards {name!r}, with count {len(known)}: "
@@ -177,12 +178,9 @@ class BaseCoordinator(Generic[E]):
 
     def _check_usable(self) -> None:
         if self._inherited:
-            raise Closed(
-                "this Coordinator was started before the process forked, and belongs to the "
-                "parent: make a new one here, or start it only after the fork"
-            )
+            raise Closed(FORKED)
         if self._stopped:
-            raise Closed("this Coordinator has been stopped: make a new one")
+            raise Closed(STOPPED)
 
     def _apply(self, change: Callable[[], object]) -> None:
         """Change the engine's objects, which belong to its loop once it has started."""
@@ -200,6 +198,7 @@ class BaseCoordinator(Generic[E]):
 
     def _forget(self, election: BaseElection) -> None:
         with self._lock:
+            election._left = True
             if self._elections.get(election.name) is election:
                 del self._elections[election.name]
 
@@ -218,14 +217,21 @@ class BaseCoordinator(Generic[E]):
         """Mark this coordinator stopped, and say whether the caller should wait for the engine."""
         with self._lock:
             self._stopped = True
-        inside = INSIDE.get()
-        if inside and inside.engine is self._engine:
+        if (candidate := inside()) and candidate.engine is self._engine:
             self._runtime.soon(self._stop_unattended)
             return False
         return not self._inherited
 
     def _stop_unattended(self) -> None:
         self._engine.begin_stop().add_done_callback(lambda _: self._runtime.close())
+
+    def _abandon(self) -> None:
+        """On the engine's loop: our tasks can no longer run, so another node must lead."""
+        self._stopped = True
+        advice = "stop the coordinator before its event loop ends, as `async with` does"
+        self._engine.events.emit(ERROR, "event loop closed", advice=advice)
+        self._stop_unattended()
+        self._engine.interrupt()
 
     def _on_signal(self, *_: object) -> None:
         self._runtime.soon(self._engine.interrupt)
@@ -235,7 +241,7 @@ class BaseCoordinator(Generic[E]):
         self._lock = threading.RLock()
         self._inherited = self._started
         if isinstance(self._runtime, ThreadRuntime):
-            self._runtime.forked()
+            self._inherited |= self._runtime.forked()
         if hold := self._engine.keeper.hold:
             hold.lapsed = True
         if not self._named:

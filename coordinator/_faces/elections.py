@@ -1,8 +1,9 @@
 """What the sync and asyncio `Election` share: everything that does not block."""
 
 import inspect
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import partial
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from coordinator._engine import keys
@@ -10,9 +11,9 @@ from coordinator._engine.callbacks import Callbacks
 from coordinator._engine.election import Candidate
 from coordinator._engine.state import StateCore
 from coordinator._engine.term import TermState
-from coordinator._errors import ConfigError
+from coordinator._errors import ConfigError, NotLeader
 from coordinator._faces import aio_handles, sync_handles
-from coordinator._faces.handles import INSIDE
+from coordinator._faces.handles import calling, inside
 from coordinator._model import CatchUp, Duration, seconds
 
 # The scheduler loads with the first task: a plain candidate is smaller without it.
@@ -43,6 +44,7 @@ class BaseElection(BaseObserver):
     def __init__(self, coordinator: "BaseCoordinator[Any]", candidate: Candidate) -> None:
         super().__init__(coordinator, candidate.name)
         self._candidate = candidate
+        self._left = False
         self._task_names: set[str] | None = None
         self._scheduler: Scheduler | None = None
         self._callbacks: Callbacks | None = None
@@ -141,17 +143,30 @@ class BaseElection(BaseObserver):
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigError(f"{function.__name__!r} yields, so it would never run: use return")
         if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
-            return partial(self._call_async, function, getattr(aio_handles, handle))
-        return partial(self._call, function, getattr(sync_handles, handle))
+            return partial(self._call_async, function, handle)
+        return partial(self._call, function, handle)
 
-    def _call(self, function: Callable[..., Any], handle: type, state: Any) -> Any:
-        INSIDE.set(self._candidate)
+    def _call(self, function: Callable[..., Any], kind: str, state: Any) -> Any:
+        handle = self._handle(sync_handles, kind, state)
+        with calling(self._candidate):
+            result = function(handle)
+        if not inspect.isawaitable(result):
+            return result
+        # A lambda or a decorator stood in front of a coroutine function, which has yet to start.
+        handle.__class__ = getattr(aio_handles, kind)
+        return self._finish(result)
+
+    async def _call_async(self, function: Callable[..., Any], kind: str, state: Any) -> Any:
+        return await self._finish(function(self._handle(aio_handles, kind, state)))
+
+    async def _finish(self, work: Awaitable[Any]) -> Any:
+        with calling(self._candidate):
+            return await work
+
+    def _handle(self, handles: ModuleType, kind: str, state: Any) -> Any:
         if not isinstance(state, TermState):
             state.check()
-        return function(handle(self._engine, state))
-
-    async def _call_async(self, function: Callable[..., Any], handle: type, state: Any) -> Any:
-        return await self._call(function, handle, state)
+        return getattr(handles, kind)(self._engine, state)
 
     def _active_term(self) -> TermState | None:
         term = self._candidate.term
@@ -159,11 +174,15 @@ class BaseElection(BaseObserver):
 
     def _wait(self, timeout: Duration | None) -> Coroutine[Any, Any, TermState]:
         limit = None if timeout is None else seconds(timeout, "timeout", zero=True)
+        if self._coordinator._stopped:
+            raise NotLeader(
+                f"this node no longer stands in election {self._name!r}: it has stopped"
+            )
         return self._engine.wait(self._candidate, limit)
 
     def _resign(self) -> Coroutine[Any, Any, None]:
-        return self._engine.resign(self._candidate, wait=INSIDE.get() is not self._candidate)
+        return self._engine.resign(self._candidate, wait=inside() is not self._candidate)
 
     def _leave(self) -> Coroutine[Any, Any, None]:
         self._coordinator._forget(self)
-        return self._engine.leave(self._candidate, wait=INSIDE.get() is not self._candidate)
+        return self._engine.leave(self._candidate, wait=inside() is not self._candidate)

@@ -1,5 +1,7 @@
 """What user code holds while it works: terms, runs and state. The part that never blocks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any
@@ -10,17 +12,42 @@ from coordinator._engine.engine import Engine
 from coordinator._engine.state import StateCore
 from coordinator._engine.term import TermState
 from coordinator._errors import ConfigError
+from coordinator._faces.threads import Closed
 from coordinator._model import Duration, Stamp, seconds
 from coordinator._scheduler.run import RunState
 
-INSIDE: ContextVar[Candidate | None] = ContextVar("inside", default=None)
-"""Set in tasks and callbacks. A drain waits for them, so they must not wait for the drain."""
+_calls: ContextVar[list[Candidate]] = ContextVar("calls")
+
+
+@contextmanager
+def calling(candidate: Candidate) -> Iterator[None]:
+    # Emptied afterwards, for the sake of asyncio tasks that the call has left behind.
+    call = [candidate]
+    _calls.set(call)
+    try:
+        yield
+    finally:
+        call.clear()
+
+
+def inside() -> Candidate | None:
+    """Whose task or callback this is. A drain waits for it, so it must not wait for the drain."""
+    return next(iter(_calls.get([])), None)
 
 
 class BaseState:
     def __init__(self, core: StateCore) -> None:
         self._core = core
         self._runtime = core.engine.runtime
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except Closed:
+            if term := self._core.term:
+                raise term.over() from None
+            raise
 
     @staticmethod
     def _tries(retries: int) -> range:

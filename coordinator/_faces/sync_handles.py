@@ -18,19 +18,22 @@ class StateView(BaseState):
 class State(StateView):
     def put(self, key: str, value: Any) -> None:
         core = self._core
-        self._runtime.run(core.put(core.path(key), core.freeze(key, value)))
+        with self._writing():
+            self._runtime.run(core.put(core.path(key), core.freeze(key, value)))
 
     def delete(self, key: str) -> None:
-        self._runtime.run(self._core.delete(self._core.path(key)))
+        with self._writing():
+            self._runtime.run(self._core.delete(self._core.path(key)))
 
     def update(self, key: str, fn: Callable[[Any], Any], *, retries: int = 1) -> Any:
         """Store and return `fn(value)`, at most once. Raises `Conflict` if others keep winning."""
         core, run = self._core, self._runtime.run
-        for _ in self._tries(retries):
-            doc = run(core.read_for_update(core.path(key)))
-            value = core.freeze(key, fn(doc.body.get("value")))
-            if run(core.swap(doc, value)):
-                return value
+        with self._writing():
+            for _ in self._tries(retries):
+                doc = run(core.read_for_update(core.path(key)))
+                value = core.freeze(key, fn(doc.body.get("value")))
+                if run(core.swap(doc, value)):
+                    return value
         raise core.conflict(key, retries)
 
 

@@ -19,6 +19,11 @@ T = TypeVar("T")
 Outcome: TypeAlias = tuple[Any, BaseException | None]
 
 SIGNAL_POLL = 0.2
+STOPPED = "this Coordinator has been stopped: make a new one"
+FORKED = (
+    "this Coordinator was in use when the process forked, and belongs to the parent: make a new "
+    "one here, or use it only after the fork"
+)
 
 
 class Closed(ConfigError):
@@ -55,6 +60,7 @@ class ThreadRuntime:
         self.now: Callable[[], float] = clock.now
         self.user_loop: asyncio.AbstractEventLoop | None = None
         """Where async user code runs. Without one, it gets a thread of its own."""
+        self.on_user_loop_closed: Callable[[], None] = lambda: None
         self._engine: LoopThread | None = None
         self._users: LoopThread | None = None
         self._closed: str | None = None
@@ -66,13 +72,12 @@ class ThreadRuntime:
     def new_id(self) -> str:
         return os.urandom(8).hex()
 
-    def forked(self) -> None:
+    def forked(self) -> bool:
+        """In the child: whether the engine was in use, and so belongs to the parent."""
         self._lock = threading.RLock()
         if self._engine:
-            self._closed = (
-                "this Coordinator was in use when the process forked, and belongs to the parent: "
-                "make a new one here, or start it only after the fork"
-            )
+            self._closed = FORKED
+        return self._engine is not None
 
     def _loop(self) -> asyncio.AbstractEventLoop:
         if self._closed:
@@ -122,7 +127,7 @@ class ThreadRuntime:
         with self._lock:
             if self._closed:
                 return
-            self._closed = "this Coordinator has been stopped: make a new one"
+            self._closed = STOPPED
         for thread in (self._engine, self._users):
             if thread:
                 thread.close()
@@ -160,6 +165,8 @@ class ThreadRuntime:
         if self.user_loop is None:
             self._users = LoopThread("coordinator-async")
             self.user_loop = self._users.loop
+        if self.user_loop.is_closed():
+            self.on_user_loop_closed()
         loop, (reply, deliver) = self.user_loop, self._reply()
         started: list[asyncio.Task[Outcome]] = []
 

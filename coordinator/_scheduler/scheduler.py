@@ -98,8 +98,9 @@ class Scheduler:
             control = self._control or await self.engine.records.edit(
                 keys.control(self.name), lambda body: body, term.ticket
             )
-            self._control = control
-            return control
+            # The candidate may have read a newer one meanwhile.
+            self._control = self._control or control
+            return self._control
 
     def doubt(self, control: Doc) -> None:
         if self._control is control:

@@ -48,6 +48,7 @@ def test_a_bad_url_says_what_to_write(url, says):
         "nope://u:{}@a",
         "etcd://a/ns?password={}&nope=1",
         "etcd://a/ns?password=x@{}",
+        "etcd://u:{}secret==@a:port",
     ],
 )
 def test_no_error_shows_a_password(shape):

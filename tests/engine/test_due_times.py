@@ -54,4 +54,5 @@ def test_looking_back_agrees_with_looking_forward(expression, tz, change, minute
     while slots[-1] <= moment:
         slots.append(schedule.after(slots[-1]))
     assert schedule.after(moment) == slots[-1]
-    assert schedule.latest(moment, back) == slots[-1 - back]
+    assert schedule.latest(moment) == slots[-2]
+    assert schedule.oldest_kept(slots[0], moment, back) == slots[-1 - back]

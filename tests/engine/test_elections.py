@@ -179,3 +179,46 @@ def test_records_keep_unknown_fields_and_refuse_a_newer_format(node):
     run(backend.commit([Write("state/k", b'{"format":2}', record)], []))
     with pytest.raises(ConfigError, match="upgrade coordinator"):
         co.state.put("k", 6)
+
+
+@pytest.mark.parametrize("store", ["memory"], indirect=True)
+def test_after_stop_the_term_is_simply_over(node):
+    co = node("a")
+    election = co.election("e")
+    state = election.wait(20).state
+    co.stop()
+    for call in (election.wait, lambda: state.put("k", 1), lambda: state.update("k", str)):
+        with pytest.raises(NotLeader):
+            call()
+
+
+def test_concurrent_puts_to_one_key_take_one_commit_each(namespace):
+    async def main():
+        async with aio.Coordinator(f"memory://{namespace}") as co:
+            await asyncio.gather(*(co.state.put("k", index) for index in range(50)))
+            assert (await co.state.get("k"), co._engine.records._writes) == (49, 50)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("store", ["memory"], indirect=True)
+def test_a_lambda_in_front_of_a_coroutine_function(node):
+    async def work(run, value):
+        await run.term.state.put("first", value)
+        await run.term.state.put("second", value)
+
+    election = node("a").election("e")
+    election.task(every="50ms", name="t")(lambda run: work(run, 7))
+    assert wait_for(lambda: election.state.get("second")) == 7
+
+
+@pytest.mark.parametrize("store", ["memory"], indirect=True)
+def test_a_node_whose_event_loop_has_closed_makes_way(node, store):
+    async def main():
+        election = (co := aio.Coordinator(store)).election("e")
+        election.task(every="50ms", name="t")(asyncio.Queue().put)
+        await co.start()
+        await election.wait(20)
+
+    asyncio.run(main())
+    node("b").election("e").wait(20)

@@ -143,3 +143,47 @@ def test_assignment_is_even_and_moves_the_fewest(owners, members):
     most_kept = sum(min(n, share) for n in held) + min(spare, sum(n > share for n in held))
     assert sum(old == new for old, new in zip(owners, after, strict=True)) == most_kept
     assert assign(after, members) == after
+
+
+def test_a_failure_counts_even_if_its_drain_is_long(cluster):
+    join(cluster, "a")
+    (_, sick), terms = join(cluster, "b", priority=1), []
+
+    @sick.on_elected
+    async def fail(term):
+        terms.append(term)
+        await asyncio.sleep(2)
+        raise OSError
+
+    sick.task(every=1, name="t")(lambda run: run.sleep(15))
+    cluster.advance(600)
+    assert 2 <= len(terms) <= 5
+
+
+def test_a_crash_looping_top_priority_does_not_block_the_next(cluster):
+    join(cluster, "low")
+    _, middle = join(cluster, "middle", priority=5)
+    for _ in range(15):
+        top, _ = join(cluster, "top", priority=9)
+        cluster.advance(5)
+        cluster.crash(top)
+    assert middle.is_leader
+
+
+def test_a_refused_count_is_admitted_once_the_others_have_gone(cluster):
+    old = cluster.coordinator("a")
+    old.shards("s", 4)[0].wait()
+    cluster.crash(old)
+    shards = cluster.coordinator("b").shards("s", 8)
+    cluster.advance(30)
+    assert all(shard.wait(0) for shard in shards)
+
+
+def test_shards_can_be_left_and_taken_again(cluster):
+    co = cluster.coordinator("a")
+    for _ in range(2):
+        for shard in co.shards("s", 2):
+            shard.wait(30)
+            shard.leave()
+    cluster.advance(5)
+    assert not co._engine.candidates

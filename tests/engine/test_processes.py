@@ -71,7 +71,7 @@ def test_a_forked_child_neither_leads_nor_releases(store):
                 print(election.is_leader, term.active)
                 election.resign()
                 try:
-                    term.state.put("k", 1)
+                    co.state.put("k", 1)
                 except ConfigError as error:
                     print("fork" in str(error))
                 sys.exit()
