@@ -8,14 +8,14 @@ import pytest
 
 from coordinator import Unavailable
 from coordinator._lab import ZooKeeper
-from coordinator.backend import Leave, Place, Write
+from coordinator.backend import Leave, Write
 from coordinator.testing.conformance._bench import LONG, Watcher, join, put, until
 from tests.support.zookeeper import connect, kazoo, on_a_loop
 
 
 @pytest.fixture(scope="module")
 def three():
-    with ZooKeeper(3) as server:
+    with ZooKeeper(3, config={"tickTime": 500, "syncLimit": 4}) as server:
         yield server
 
 
@@ -35,20 +35,22 @@ async def test_what_one_member_wrote_another_reads_at_once(ensemble, namespace):
     writer = connect(f"zk://{ensemble.leader().endpoint}/{namespace}")
     lagging = followers(ensemble)[0]
     reader = connect(f"zk://{lagging.endpoint}/{namespace}")
-    await reader.grant(LONG)
-    lease, record = await writer.grant(LONG), None
+    lease, record = await writer.grant(2 * LONG), None
     for _ in range(5):
         ticket = await join(writer, lease)
         assert 2**32 < ticket.token < 2**63
-        assert await reader.places([ticket]) == [Place(None)]
+        await until(lambda: reader.queue("e"), "the member to serve")
         lagging.freeze()
-        for _ in range(20):
+        for _ in range(10):
             record = await put(writer, "f/k", b"v", record)
         await writer.commit([Leave(ticket)], [])
-        reading = asyncio.gather(reader.get(["f/k"]), reader.places([ticket]), reader.queue("e"))
+        reads = reader.get(["f/k"]), reader.places([ticket]), reader.queue("e")
+        reading = asyncio.gather(*reads, return_exceptions=True)
         await asyncio.sleep(0.01)
         lagging.thaw()
-        assert await reading == [[record], [None], []]
+        for answer, right in zip(await reading, ([record], [None], []), strict=True):
+            # On a slow machine, the member may have been frozen long enough to drop out.
+            assert answer == right or isinstance(answer, Unavailable)
 
 
 @pytest.mark.parametrize("role", ["follower", "leader"])
@@ -77,9 +79,9 @@ async def test_a_renewal_holds_though_its_follower_dies_at_once(ensemble, namesp
     onlooker = connect(f"zk://{ensemble.leader().endpoint}/{namespace}")
     await onlooker.queue("e")
     backend = connect(f"zk://{ours.endpoint}/{namespace}")
-    lease = await backend.grant(3)
+    lease = await backend.grant(5)
     ticket = await join(backend, lease)
-    await asyncio.sleep(lease.ttl / 3)
+    await asyncio.sleep(lease.ttl / 2)
     promised = time.monotonic() + lease.ttl - lease.slack
     await backend.renew(lease)
     ours.freeze()

@@ -2,9 +2,10 @@
 
 import psycopg
 import pytest
+from prometheus_client import CollectorRegistry
 from sqlalchemy import text
 
-from coordinator import NotLeader, StaleToken
+from coordinator import NotLeader, StaleToken, metrics
 from coordinator.backend import Leave
 from tests.failures.fleet import SHORT, lose_reply_to_join
 from tests.failures.node import ELECTION, is_leader, now
@@ -31,8 +32,18 @@ def deposit(me, amount, pause=None):
             me.freeze()
 
 
+def measured(me):
+    me.registry = CollectorRegistry()
+    metrics.register(me.co, me.registry)
+
+
+def refusals_counted(me):
+    samples = (sample for family in me.registry.collect() for sample in family.samples)
+    return sum(s.value for s in samples if "stale" in s.name and s.name.endswith("_total"))
+
+
 def test_a_leader_frozen_between_a_read_and_a_write_is_refused(fleet, database, bank):
-    a = fleet.join("A", ttl=SHORT, fence=database)
+    a = fleet.join("A", measured, ttl=SHORT, fence=database)
     a.tell(deposit, 1, "between")
     a.until_frozen()
     fleet.join("B", fence=database).do(deposit, 50)
@@ -41,7 +52,7 @@ def test_a_leader_frozen_between_a_read_and_a_write_is_refused(fleet, database, 
         a.answer()
     assert bank() == 150
     assert a.events("woke", leader=False, active=False)
-    assert len(a.events("stale write refused", level="WARNING")) == 1
+    assert len(a.events("stale write refused", level="WARNING")) == a.do(refusals_counted) == 1
 
 
 def test_a_leader_frozen_while_it_holds_row_locks_does_not_block_its_successor(

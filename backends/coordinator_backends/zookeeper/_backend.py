@@ -1,6 +1,7 @@
 """The back-end contract, in znodes."""
 
 import asyncio
+import re
 from collections.abc import Callable, Sequence
 
 from kazoo import exceptions as zk
@@ -55,7 +56,7 @@ class ZooKeeperBackend(Backend):
             raise address.error("/zookeeper is the server's own; choose another namespace")
         if address.user and ":" in address.user:
             raise address.error("a ZooKeeper user name cannot hold ':'")
-        if not address.user and ("@" in address.url or "password" in address.url.partition("?")[2]):
+        if not address.user and re.search("@|[?&]password(_file)?=", address.url):
             raise address.error("it has a password but no user; write zk://user@host")
         self._root = f"/{self.namespace}"
         settings = Settings(address, Tls.of(address), self._root)
