@@ -62,8 +62,9 @@ class Pool(Generic[L]):
             self._interrupt(older_than=began)
             return result
 
-        tries = [partial(self._use, work), *[afresh] * 7]
-        return await self._watched(_first(tries, ttl / 8), forever=True)
+        tries: list[Callable[[], Coroutine[Any, Any, T]]] = [partial(self._use, work)]
+        tries += [afresh] * 7
+        return await self._watched(_first(tries, ttl / 8), spared=True)
 
     async def open(self) -> L:
         """A new connection, which the caller must close. The endpoint that gave it goes first."""
@@ -93,10 +94,10 @@ class Pool(Generic[L]):
         await asyncio.gather(*busy, return_exceptions=True)
         await self._drop_idle()
 
-    async def _watched(self, work: Coroutine[Any, Any, T], *, forever: bool = False) -> T:
+    async def _watched(self, work: Coroutine[Any, Any, T], *, spared: bool = False) -> T:
         """Run work in a task, which we can interrupt without seeming to cancel the caller."""
         task = asyncio.create_task(work)
-        self._busy[task] = float("inf") if forever else asyncio.get_running_loop().time()
+        self._busy[task] = float("inf") if spared else asyncio.get_running_loop().time()
         task.add_done_callback(self._busy.pop)
         try:
             return await task

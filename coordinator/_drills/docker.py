@@ -81,10 +81,8 @@ class DockerStage(Stage):
             raise ConfigError("--docker needs Linux, and an engine on this very host")
         self.backend = backend
         reason = "Docker can only disconnect a container altogether; drop --docker"
-        self.lacks = (
-            dict.fromkeys((Need.ONE_WAY_CUT, Need.DELAY), reason)
-            | LocalStage(backend, None, ()).lacks
-        )
+        anywhere = LocalStage(backend, None, ()).lacks
+        self.lacks = {Need.ONE_WAY_CUT: reason, Need.DELAY: reason, **anywhere}
         self._wants = set(wants) - self.lacks.keys()
         self._candidates: dict[str, Container] = {}
 

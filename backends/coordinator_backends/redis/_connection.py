@@ -54,7 +54,7 @@ class Connection:
             if tls:
                 self._wire.tls = await asyncio.to_thread(tls.context)
             with self._explained():
-                await self._wire.connect()
+                await self._wire.connect()  # type: ignore[no-untyped-call]
         except BaseException:
             await self.close()
             raise
@@ -108,7 +108,7 @@ class Connection:
             advice = "upgrade fenced-coordinator on this node"
         elif "DB index" in words or "cluster mode" in words:
             advice = "check the database's number in the URL"
-        elif isinstance(error, exceptions.AskError | exceptions.ClusterDownError):
+        elif isinstance(error, exceptions.AskError) or "MOVED" in words or "Hash slot" in words:
             advice = "Redis Cluster is not supported; use a single primary"
         else:
             return Unavailable(f"{self._name} failed: {words}")
