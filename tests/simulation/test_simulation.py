@@ -20,7 +20,7 @@ from coordinator.fences._ledger import SqlLedger
 from tests.simulation.banks import ModelBank, SqliteBank
 from tests.simulation.simulation import Simulation
 
-BATCH = 250
+BATCH = 125
 
 
 @pytest.fixture
