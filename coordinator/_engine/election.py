@@ -192,6 +192,10 @@ class Candidate:
         asyncio.get_running_loop().call_later(delay, self.poke)
 
     async def _step(self) -> None:
+        # The lease has one ticket in an election. Whoever had it before us, or is to have it
+        # after, must not touch it.
+        if self.engine.candidates.get(self.name) is not self:
+            return
         if self.term:
             if self.term.active:
                 await self._lead(self.term)
@@ -352,7 +356,8 @@ class Candidate:
             self._watch(Queue(self.name))
             for ticket in await self.engine.store.queue(self.name):
                 if ticket.lease == hold.lease.id:
-                    await leave_queue(self.engine.store, ticket, None)
+                    # Ours until its removal is confirmed, or an heir might lead on it meanwhile.
+                    self.ticket, self.hold, self._poked = ticket, hold, True
         else:
             self._watch()
             self.engine.retire(self)

@@ -90,11 +90,10 @@ class Engine:
         return candidate.name in self._heirs
 
     def retire(self, candidate: Candidate) -> None:
-        if self.candidates.get(candidate.name) is candidate:
-            del self.candidates[candidate.name]
-            if heir := self._heirs.pop(candidate.name, None):
-                heir.unsure = candidate.unsure
-                self.stand(heir)
+        del self.candidates[candidate.name]
+        if heir := self._heirs.pop(candidate.name, None):
+            heir.unsure = candidate.unsure
+            self.stand(heir)
 
     def refuse(self, error: ConfigError, candidate: Candidate | None = None) -> None:
         """Tell those who wait that we are set up wrongly. We still keep trying."""

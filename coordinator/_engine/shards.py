@@ -38,6 +38,7 @@ class ShardSet:
         self._next_pass: asyncio.Task[bool] | None = None
         self._passing = asyncio.Lock()
         self._woken = asyncio.Event()
+        self._member.on_join = self._woken.set
         for shard in shards:
             shard.usher, shard.benched = self._usher, True
 

@@ -187,3 +187,34 @@ def test_shards_can_be_left_and_taken_again(cluster):
             shard.leave()
     cluster.advance(5)
     assert not co._engine.candidates
+
+
+def test_a_candidacy_that_has_left_never_removes_its_heirs_ticket(cluster):
+    co = cluster.coordinator("a")
+    co.election("other").wait()
+    cluster.partition(co)
+    first = co.election("e")
+    cluster.advance(5.1)  # Its join goes unanswered, so after leaving it watches for a stray one.
+    cluster.heal(co)
+    first.wait()
+    first.leave()
+    term = co.election("e").wait()
+    co._apply(first._candidate.poke)  # as a late wake from the store does
+    cluster.advance(30)
+    assert term.active
+
+
+def test_shards_taken_again_wait_for_the_drain_of_those_that_left(cluster):
+    co, again = cluster.coordinator("a"), []
+    [old] = co.shards("s", 1)
+
+    @old.task(every=1)
+    def leave(run):
+        old.leave()
+        again.extend(co.shards("s", 1))
+        run.sleep(25)
+
+    for _ in range(30):
+        cluster.advance(1)
+        assert not (old.is_leader and again and again[0].is_leader)
+    assert again[0].is_leader
