@@ -235,6 +235,8 @@ def test_a_client_that_only_reads_replaces_a_silent_connection(etcd, namespace):
         ("etcd://a?ca=", "ca= is empty"),
         ("etcd://a?key=k.pem", "needs cert="),
         ("etcd://a?password_file=p", "needs a user"),
+        ("etcd://a?password=p", "needs a user"),
+        ("etcd://:p@a", "needs a user"),
     ],
 )
 def test_a_bad_url_is_named(url, message):

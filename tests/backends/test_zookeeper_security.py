@@ -173,6 +173,14 @@ async def test_a_wrong_or_missing_password_is_a_config_error(zookeeper, namespac
             assert "hunter2" not in str(refusal.value)
 
 
+@on_a_loop
+async def test_a_password_that_is_not_utf8_is_refused_and_not_shown(zookeeper, monkeypatch):
+    monkeypatch.setenv("COORDINATOR_PASSWORD", "hunter2\udce9")
+    with pytest.raises(ConfigError, match="UTF-8") as refusal:
+        await connect(f"zk://app@{zookeeper.hosts()}").grant(LONG)
+    assert "hunter2" not in str(refusal.value)
+
+
 def test_a_service_with_the_wrong_password_is_told_so(zookeeper, namespace):
     with Coordinator(f"zk://{LOGIN}@{zookeeper.hosts()}/{namespace}") as co:
         co.election("e").wait(30)

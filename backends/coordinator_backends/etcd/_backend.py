@@ -5,6 +5,7 @@
 """
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -42,8 +43,8 @@ _MOST_PATIENCE = 2.0
 class EtcdBackend(Backend):
     def __init__(self, address: Address) -> None:
         address.allow(*OPTIONS)
-        if "password_file" in address.options and not address.user:
-            raise address.error("password_file= needs a user; write etcd://USER@HOST")
+        if not address.user and re.search("@|[?&]password(_file)?=", address.url):
+            raise address.error("a password needs a user; write etcd://USER@HOST")
         tls = Tls.of(address)
         self._attach(
             address.namespace(in_path=True),

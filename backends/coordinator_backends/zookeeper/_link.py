@@ -293,7 +293,10 @@ class Link:
                 "it has a user but no password; write user:password@, or use password_file= "
                 "or COORDINATOR_PASSWORD"
             )
-        self.acl = [make_digest_acl(address.user, password, all=True)]
+        try:
+            self.acl = [make_digest_acl(address.user, password, all=True)]
+        except UnicodeError:
+            raise ConfigError("the ZooKeeper user name and password must be UTF-8 text") from None
         return f"{address.user}:{password}"
 
     def _opened(self, session: Session) -> None:
@@ -314,7 +317,9 @@ class Link:
         elif isinstance(cause, ConnectionResetError | ssl.SSLEOFError):
             self.fail("it hung up (no quorum, too many connections, or a TLS mismatch)")
         elif cause:
-            self.fail(printable(getattr(cause, "strerror", None) or repr(cause)))
+            # Not its repr, which shows whatever it was given, a password included.
+            words = getattr(cause, "strerror", None) or f"{type(cause).__name__} {cause}"
+            self.fail(printable(words.strip()))
         else:
             self.fail("the host name does not resolve")
         self.ended.set_result(None)
