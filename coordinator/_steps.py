@@ -6,6 +6,7 @@ committed. One pass through the code knows how to undo them. Only the ledger sur
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
@@ -14,6 +15,9 @@ from coordinator._model import printable
 
 Undo: TypeAlias = Callable[[], object]
 """Reverses one step and marks it undone, in one fenced transaction, unless it is so marked."""
+
+_sought: ContextVar[frozenset[tuple[int, str]]] = ContextVar("sought", default=frozenset())
+"""How `unwind` tells the `Steps` of a replay, which its caller makes, what to look for."""
 
 
 class StepRefused(CoordinatorError):
@@ -41,6 +45,8 @@ class Steps:
     """A replay only recovers the `undo` closures: it performs no new step."""
     undos: dict[tuple[int, str], Undo] = field(default_factory=dict)
     """By the fence's `id` and the step's name, in the order reached."""
+    sought: frozenset[tuple[int, str]] = field(default_factory=_sought.get)
+    """The keys in `undos` that a replay is to recover."""
     outage: Unavailable | None = None
     """Set if the pass met one. A replay that it cut short proves nothing about the code."""
     _taken: dict[str, object] = field(default_factory=dict)
@@ -58,6 +64,9 @@ class Steps:
         if undo is not None:
             self.undos[id(fence), step] = undo
         try:
+            # What comes next may be what hung or killed the process, and would do so again.
+            if self.replaying and self.sought and self.sought <= self.undos.keys():
+                raise StepRefused(f"the run has failed for good, and its replay ends at {step!r}")
             yield
         except BaseException as error:
             del self._taken[step]
@@ -80,6 +89,8 @@ async def unwind(
 ) -> list[str]:
     """Undo a run that has failed for good, and return what could not be undone.
 
+    An undo that fails is noted, and does not keep the earlier steps from being undone.
+
     `run` is the failed pass's `RunState`, with no steps after a crash. `call` runs blocking or
     async code off the engine's loop. `replay` runs the task again with `Steps(replaying=True)`,
     swallows what it raises, and returns those steps. Raises if the database is away or the term
@@ -92,8 +103,12 @@ async def unwind(
         return [str(error)]
     wanted = {(fence, step) for fence, steps in pending.items() for step in steps}
     undos: dict[tuple[int, str], Undo] = dict(run.steps.undos)
-    if not wanted <= undos.keys():
-        replayed = await replay()
+    if missing := wanted - undos.keys():
+        before = _sought.set(frozenset(missing))
+        try:
+            replayed = await replay()
+        finally:
+            _sought.reset(before)
         undos = replayed.undos | undos
         if replayed.outage and not wanted <= undos.keys():
             raise replayed.outage
@@ -104,10 +119,7 @@ async def unwind(
     problems: list[str] = []
     for fence in turns:
         step = pending[fence].pop(0)
-        # Undoing stops at the first failure. To refund a debit whose credit still stands would
-        # leave a state that no run passes through.
-        reason = "a later step still stands" if problems else None
-        if reason := reason or await _undo(undos.get((fence, step)), call):
+        if reason := await _undo(undos.get((fence, step)), call):
             await call(ledgers[fence].note, step, reason)
             problems.append(f"step {step!r} was not undone: {reason}")
     return problems

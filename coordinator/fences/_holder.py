@@ -7,7 +7,7 @@ from coordinator._errors import ConfigError
 def term_of(holder: object, fence: object) -> TermState:
     """The term behind a public term or run, provided that `fence` was raised for it.
 
-    A run that is past its timeout raises here. A term that is over does not: the fence asks its
+    A run that is past its timeout raises here, unless its term is over. Then the fence asks its
     resource first, raises `term.refused(...)` if that says no, and only then calls `term.check()`.
     """
     term = getattr(holder, "_term", None)
@@ -20,6 +20,6 @@ def term_of(holder: object, fence: object) -> TermState:
             f"{fence!r} is not a fence of election {name!r}, so no successor would raise it: "
             f"pass this same object in election({name!r}, fences=[...])"
         )
-    if (run := getattr(holder, "_run", None)) is not None:
+    if (run := getattr(holder, "_run", None)) is not None and term.active:
         run.check_timeout()
     return term

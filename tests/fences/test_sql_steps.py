@@ -136,17 +136,35 @@ def test_undoing_goes_in_reverse_and_survives_a_crash(db, lead):
             step(fence, new_pass(term), name)
 
 
-def test_a_failed_undo_is_recorded_and_leaves_earlier_steps_standing(db, lead):
+def test_a_failed_undo_is_recorded_and_earlier_steps_are_still_undone(db, lead):
     fence, _, term = lead(db.url)
     run = new_pass(term)
     step(fence, run, "debit")
     step(fence, run, "credit", undo=lambda tx, value: add(tx, "half") and 1 / 0)
     step(fence, run, "fee")
-    first, second = give_up(term, [fence], pytest.fail, run)
-    assert "'credit'" in first and "ZeroDivisionError" in first and "'debit'" in second
-    assert db.notes() == ["debit", "credit", "fee", "undo fee"]
+    [problem] = give_up(term, [fence], pytest.fail, run)
+    assert "'credit'" in problem and "ZeroDivisionError" in problem
+    assert db.notes() == ["debit", "credit", "fee", "undo fee", "undo debit"]
     recorded = db.sql("SELECT step FROM coordinator_step WHERE problem IS NOT NULL ORDER BY turn")
-    assert recorded == [("debit",), ("credit",)]
+    assert recorded == [("credit",)]
+
+
+@only_sqlite
+def test_a_replay_stops_short_of_the_code_that_ended_the_run(db, lead):
+    fence, _, term = lead(db.url)
+    reached = []
+
+    def task(run):
+        with suppress(CoordinatorError):
+            step(fence, run, "debit")
+            reached.append("what hangs, or kills the process")
+        fence.once(run, "has no undo", lambda tx: 1)
+        reached.append("the same, after a swallowed error")
+
+    task(new_pass(term))
+    reached.clear()
+    assert give_up(term, [fence], task) == []
+    assert (db.notes(), reached) == (["debit", "undo debit"], [])
 
 
 @only_sqlite
@@ -168,7 +186,7 @@ def test_a_step_that_the_replay_misses_is_reported_unless_an_outage_hid_it(db, l
         give_up(term, [fence], during_an_outage)
     problems = give_up(term, [fence], lambda run: [step(fence, run, name) for name in "ax"])
     assert "'b' was not undone: the code no longer reaches it" in problems[0]
-    assert db.notes() == ["a", "b"]
+    assert db.notes() == ["a", "b", "undo a"]
 
 
 @only_sqlite
@@ -250,6 +268,21 @@ def test_a_run_past_its_timeout_writes_no_more_and_is_undone(db, lead):
         fence.once(run, "credit", overrun)
     assert give_up(term, [fence], pytest.fail, run) == []
     assert db.notes() == ["debit", "undo debit"]
+
+
+@only_sqlite
+def test_a_run_frozen_past_its_timeout_and_its_term_hears_of_the_successor(db, lead):
+    fence, _, term = lead(db.url)
+    run = new_pass(term)
+    run._run.deadline = 0
+    term._term.ended = "lease lapsed"
+    with pytest.raises(NotLeader) as raised:
+        step(fence, run, "late")
+    assert not isinstance(raised.value, StaleToken)
+    supersede(db, term)
+    with pytest.raises(StaleToken):
+        step(fence, run, "stale")
+    assert db.notes() == []
 
 
 @pytest.mark.parametrize("source", ["url", "engine"])
