@@ -68,10 +68,7 @@ def _give_up(
         problems = [f"undoing its steps did not finish in {UNDO_DELIVERIES} deliveries"]
     elif delivery.may_have_steps:
         problems = _finish(unwind(delivery, [table], call, replay))
-    for problem in problems:
-        fields = {"queue": table.name, "message": delivery.id, "problem": problem}
-        report(logging.ERROR, "undo failed", fields)
-    table.bury(link, delivery, "".join(f"; {problem}" for problem in problems))
+    table.bury(link, delivery, problems)
 
 
 def _finish(work: Coroutine[Any, Any, T]) -> T:

@@ -50,8 +50,15 @@ _RECEIVE_SQLITE = f"""
 _EVICT = f"""
     SELECT coordinator_evict(coordinator_message_lock(id))
     FROM (SELECT id FROM coordinator_message WHERE {HELD} FOR SHARE SKIP LOCKED) AS ours"""
-# The second kind has used its attempts, and no receiver has come across it since.
-_DEAD = "queue = :queue AND (visible_at IS NULL OR (attempt >= :attempts AND visible_at <= {now}))"
+# The steps of message `m` that await their undo. It names their run as `steps_of` does.
+_STANDING = """
+    s.owner = 'queue:' || m.queue AND s.run = m.id || '@' || m.sent_at
+    AND s.undoable AND NOT s.undone"""
+# The second kind has used its attempts, and no receiver has come across it since. While it has
+# steps to undo it is still a handler's, or else discarding it would drop them unreported.
+_DEAD = f"""
+    queue = :queue AND (visible_at IS NULL OR (attempt >= :attempts AND visible_at <= {{now}}
+        AND NOT EXISTS (SELECT 1 FROM coordinator_step AS s WHERE {_STANDING})))"""
 _HOME = "SELECT current_database(), CAST(to_regclass('coordinator_message') AS oid)"
 
 
@@ -126,7 +133,7 @@ class QueueTable:
             if delivery := self._take(link):
                 if spent or delivery.attempt <= self.attempts:
                     return delivery
-                self.bury(link, delivery)
+                self.bury(link, delivery, self._left_standing(link, delivery))
             elif (left := deadline - time.monotonic()) > 0:
                 link.sleep(min(pause, left))
                 pause = min(2 * pause, SLOWEST_POLL)
@@ -164,24 +171,36 @@ class QueueTable:
             statement = f"UPDATE coordinator_message SET error = :error WHERE {HELD}"
             link.execute(conn, statement, error=error, id=delivery.id, token=delivery.token)
 
-    def bury(self, link: Link, delivery: Delivery, problems: str = "") -> None:
+    def _left_standing(self, link: Link, delivery: Delivery) -> list[str]:
+        query = (
+            "SELECT step FROM coordinator_message AS m, coordinator_step AS s "
+            f"WHERE id = :id AND {_STANDING} ORDER BY turn DESC"
+        )
+        with link.alone(write=False) as conn:
+            steps = link.execute(conn, query, id=delivery.id).scalars().all()
+        return [f"step {step!r} was not undone: receive() has no handler" for step in steps]
+
+    def bury(self, link: Link, delivery: Delivery, problems: list[str]) -> None:
+        about = {"queue": self.name, "message": delivery.id}
+        for problem in problems:
+            report(logging.ERROR, "undo failed", {**about, "problem": problem})
         statement = (
             "UPDATE coordinator_message SET visible_at = NULL, token = 0, "
             "error = coalesce(error, 'not deleted in time') || :problems "
             f"WHERE {HELD} RETURNING error"
         )
         held = {"id": delivery.id, "token": delivery.token}
+        appended = "".join(f"; {problem}" for problem in problems)
         with link.alone() as conn:
-            rows = link.execute(conn, statement, problems=problems, **held).all()
+            rows = link.execute(conn, statement, problems=appended, **held).all()
         for (error,) in rows:
-            fields = {"queue": self.name, "message": delivery.id, "error": error}
-            report(logging.ERROR, "dead letter", fields)
+            report(logging.ERROR, "dead letter", {**about, "error": error})
 
     def dead_letters(self, link: Link, limit: int, after: int) -> list[DeadLetter]:
         params = {"limit": _count(limit, "limit", MAX_LISTED), "after": _id(after)}
         link.prepare("queue")
         query = (
-            f"SELECT {_COLUMNS} FROM coordinator_message WHERE {_DEAD} AND id > :after "
+            f"SELECT {_COLUMNS} FROM coordinator_message AS m WHERE {_DEAD} AND id > :after "
             "ORDER BY id LIMIT :limit"
         )
         with link.alone(write=False) as conn:
@@ -196,7 +215,7 @@ class QueueTable:
         id, token = _id(letter.id if isinstance(letter, DeadLetter) else letter), _new_token()
         link.prepare("queue")
         statement = (
-            "UPDATE coordinator_message SET visible_at = NULL, token = :token "
+            "UPDATE coordinator_message AS m SET visible_at = NULL, token = :token "
             f"WHERE id = :id AND {_DEAD} RETURNING key, body, sent_at, attempt"
         )
         params = {"queue": self.name, "attempts": self.attempts, "id": id, "token": token}

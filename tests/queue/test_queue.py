@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import create_engine, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from coordinator import ConfigError, StaleToken
+from coordinator import ConfigError, CoordinatorError, StaleToken
 from coordinator._lab import Relay
 from coordinator.queue import AsyncSqlQueue, SqlQueue
 from tests.support.databases import add, disposing, only_postgresql, only_sqlite, supersede
@@ -231,7 +231,8 @@ def test_after_the_last_attempt_steps_are_undone_and_a_resend_takes_them_again(d
             raise crashes.pop()
 
     def failing(message):
-        two_steps(message, undo_b)
+        with suppress(CoordinatorError):
+            two_steps(message, undo_b)
         if not message._delivery.steps.replaying:
             raise end
         with message.transaction() as tx:
@@ -256,7 +257,32 @@ def test_a_failed_undo_stays_with_the_dead_letter(db, caplog):
     assert "KeyError" in letter.error and "'b' was not undone" in letter.error
     assert any(r.levelname == "ERROR" and "undo failed" in r.message for r in caplog.records)
     assert queue.resend(letter) and queue.handle(two_steps)
-    assert (db.notes(), queue.dead_letters()) == (["a0", "b1"], [])
+    assert (db.notes(), queue.dead_letters()) == (["a0", "b1", "undo a", "a3"], [])
+
+
+@pytest.mark.parametrize("by", ["handle", "receive"])
+def test_an_undo_that_a_crash_left_pending_is_never_dropped(db, caplog, by):
+    queue = SqlQueue(db.url, "jobs", attempts=1)
+    queue.send(1)
+    ids = []
+
+    def crashing(message):
+        ids.append(message.id)
+        two_steps(message)
+        raise SystemExit
+
+    with pytest.raises(SystemExit):
+        queue.handle(crashing)
+    expire(db)
+    assert (queue.dead_letters(), queue.discard(ids[0])) == ([], False)
+    if by == "handle":
+        assert queue.handle(crashing)
+        assert db.notes() == ["a0", "b1", "undo b", "undo a"]
+    else:
+        assert queue.receive() is None
+    [letter] = queue.dead_letters()
+    assert ("'a' was not undone" in letter.error) == ("undo failed" in caplog.text)
+    assert ("'b' was not undone" in letter.error) == (by == "receive")
 
 
 @pytest.mark.parametrize("source", ["url", "engine"])
