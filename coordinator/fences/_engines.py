@@ -1,5 +1,6 @@
 """SQLAlchemy engines: made from a URL, or checked when they are the user's own."""
 
+import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -18,6 +19,8 @@ WAIT = 30
 """Seconds to wait for one of them, or for SQLite's write lock."""
 
 _EXAMPLES = "use postgresql://user@host/database or sqlite:///file.db, or pass a SQLAlchemy engine"
+# An '@' that leaves it unclear where the password ends: a second one, or one in `?password=`.
+_STRAY_AT = re.compile(r"[^:]*://[^:/]*:(?:[^@]*@[^=]*@|[^@]*[?&]\w*password=[^@]*@)")
 # With these, a server that has vanished is an error within about half a minute.
 _LIBPQ = {
     "connect_timeout": "5",
@@ -42,7 +45,8 @@ def parse(given: object) -> URL:
     name = url.drivername.lower()
     url = url.set(drivername="postgresql" if name == "postgres" else name)
     # The driver would quote the tail of such a password in its errors, as a host's name.
-    if url.host and "@" in f"{url.host}{url.database}":
+    stray = isinstance(given, str) and _STRAY_AT.match(given)
+    if url.host and (stray or "@" in f"{url.host}{url.database}"):
         raise ConfigError(
             f"bad database URL '{redact(str(given))}': percent-encode '@' in the password as %40"
         )

@@ -79,6 +79,8 @@ class RedisFence(SwappingFence):
         address = Address.parse(url)
         if address.scheme not in ("redis", "rediss") or len(address.hosts) != 1:
             raise ConfigError(f"bad URL for {self!r}: write redis://host:6379/0 or rediss://...")
+        if "#" in url:  # The driver would take what precedes it for a port, and quote that.
+            raise ConfigError(f"bad URL for {self!r}: percent-encode '#' as %23")
         if address.path and not address.path.isdecimal():
             raise ConfigError(f"bad URL for {self!r}: the path is the database's number")
         self._client = self._connect(seconds(timeout, "timeout"))
