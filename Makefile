@@ -8,12 +8,13 @@ LOCKED := --quiet --constraint requirements/lock.txt
 EXTRAS := postgres,redis,prometheus,docker
 SERVERS := etcd-server etcd-client zookeeper postgresql redis-server
 TEST_PACKAGES := $(SERVERS) pgbouncer libcurator-recipes-java default-jdk-headless openssl \
-	chromium git
+	libguava-java libnetty-java chromium git
 
 # Tests start hundreds of Python processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-install test-other-etcd lint bench simulate drills lock packages
+.PHONY: help demo test test-install test-other-etcd test-alerts test-containers \
+	lint bench simulate drills lock packages
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -30,6 +31,13 @@ test-install: .venv/.dev ## Run the demo from a built wheel and from a git URL
 test-other-etcd: packages .venv/.dev .tools/etcd/bin/etcd ## Test on conda-forge's etcd; needs micromamba
 	PATH="$(CURDIR)/.tools/etcd/bin:$$PATH" $(BIN)/pytest -n $(WORKERS) tests/backends \
 		-k 'etcd and not etcd3' $(ARGS)
+
+test-alerts: ## Test the alert rules with Prometheus's own tool
+	@command -v promtool >/dev/null || scripts/debian-packages prometheus
+	promtool test rules deploy/alerts.test.yml
+
+test-containers: .venv/.dev ## Run the compose files and drill --docker; needs root
+	compose/test $(ARGS)
 
 lint: .venv/.dev ## Check format, style, types and layers
 	$(BIN)/ruff format --check .

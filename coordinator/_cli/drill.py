@@ -111,6 +111,7 @@ def drill(
         seed = secrets.randbelow(1_000_000) if seed is None else seed
         plan = Plan(SCENARIOS[scenario], ttl, rounds, seed, fenced=not no_fence)
         stage = stage_for(plan, backend, url, docker=docker)
+        plan.check(stage)
         place = "a throwaway namespace of your" if stage.borrowed else "a throwaway"
         click.echo(f"Drilling {scenario} on {place} {stage.backend} store, seed {seed}", err=True)
         history = play(plan, stage, lambda at, text: click.echo(step(at, text), err=True))

@@ -31,12 +31,15 @@ class Plan:
                 f"bad --ttl for a drill, {self.ttl:g} s: give from {MIN_TTL} to {MAX_TTL} s"
             )
 
+    def check(self, stage: Stage) -> None:
+        for need in self.scenario.needs:
+            if reason := stage.lacks.get(need):
+                raise ConfigError(f"{self.scenario.name} cannot be drilled here: {reason}")
+
 
 def play(plan: Plan, stage: Stage, say: Callable[[float, str], None]) -> History:
     """`say` is told each step of the story, with the seconds since the first term began."""
-    for need in plan.scenario.needs:
-        if reason := stage.lacks.get(need):
-            raise ConfigError(f"{plan.scenario.name} cannot be drilled here: {reason}")
+    plan.check(stage)
     with stage, closing(Bank(stage.bank)) as bank:
         bank.create()
         return _Performance(plan, stage, bank, say).run()

@@ -8,7 +8,7 @@ from coordinator._address import Address
 from coordinator._errors import ConfigError
 from coordinator._lab.sandbox import HOST
 
-_ALIASES = {"zk": "zookeeper", "rediss": "redis"}
+_ALIASES = {"zk": "zookeeper", "rediss": "redis", "postgres": "postgresql"}
 _PORTS = {"etcd": 2379, "zookeeper": 2181, "postgresql": 5432, "redis": 6379}
 _PARTS = re.compile(
     r"(?P<front>[^/]*//(?:[^/?]*@)?)(?P<hosts>[^/?]*)(?P<path>[^?]*)\??(?P<query>.*)"

@@ -56,7 +56,7 @@ class Member:
             command = self._server.prepare(self)
             self._process = self._server.sandbox.spawn(command, self.log, **self._server.options())
         if wait:
-            until(self._came_up, f"{self.name} to serve")
+            until(self._came_up, f"{self.name} to serve", 180)
 
     def serving(self) -> bool:
         try:

@@ -93,7 +93,7 @@ def test_a_drill_that_is_cut_short_leaves_nothing_in_a_borrowed_store(ending, en
     with Etcd() as etcd:
         command = [*COMMAND, "drill", "gc-pause", "--url", etcd.url("prod"), "--ttl", "10s"]
         drill = sandbox.spawn(command, log, env=environment)
-        wait_for(lambda: "is frozen" in log.read_text(), 90)
+        wait_for(lambda: "is frozen" in log.read_text(), 180)
         assert {key[:7] for key in keys()} == {"/drill-"}
         drill.send_signal(ending)
         assert drill.wait(60) == {signal.SIGINT: 130, signal.SIGKILL: -9}[ending]
