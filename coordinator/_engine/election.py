@@ -28,6 +28,9 @@ from coordinator.backend import Join, Layout, LeaseLost, Queue, Ticket, Topic
 if TYPE_CHECKING:
     from coordinator._engine.engine import Engine
 
+MAKE_WAY = 0.005
+"""The successor's linearizable read would wait behind our rejoining, which is a synced write."""
+
 
 class Duty(Protocol):
     """Work that lasts for a term: tasks, callbacks, a command. Called on the engine's loop."""
@@ -207,6 +210,8 @@ class Candidate:
         if self.ticket and self._going:
             target = self.exit.target if self.exit else None
             await leave_queue(self.engine.store, self.ticket, target)
+            if self.standing and self.exit and self.exit.reason == "resigned":
+                await asyncio.sleep(MAKE_WAY)
             self._forget_ticket()
         hold = self.engine.keeper.hold
         if not self.standing:
