@@ -27,6 +27,8 @@ def redact(url: str) -> str:
         # An '@' after it may end a login or be part of the secret, so both readings are hidden.
         url = url[: option.end()] + ("@" if "@" in url[option.end() :] else "***")
     url = re.sub(r"(?s)^([A-Za-z][\w+.-]*:/+)?(?:([^:/@]*):)?.*@", _hide_password, url)
+    if "@" not in url:  # With the host forgotten, a password stands where the port should.
+        url = re.sub(r"(?s)^([^/]*//[\w.-]*:)(?![0-9]*(?:[,/?]|$)).*", r"\1***", url)
     return printable(url, 300)
 
 

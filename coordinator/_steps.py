@@ -6,7 +6,6 @@ committed. One pass through the code knows how to undo them. Only the ledger sur
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
@@ -15,9 +14,6 @@ from coordinator._model import printable
 
 Undo: TypeAlias = Callable[[], object]
 """Reverses one step and marks it undone, in one fenced transaction, unless it is so marked."""
-
-_sought: ContextVar[frozenset[tuple[int, str]]] = ContextVar("sought", default=frozenset())
-"""How `unwind` tells the `Steps` of a replay, which its caller makes, what to look for."""
 
 
 class StepRefused(CoordinatorError):
@@ -45,7 +41,7 @@ class Steps:
     """A replay only recovers the `undo` closures: it performs no new step."""
     undos: dict[tuple[int, str], Undo] = field(default_factory=dict)
     """By the fence's `id` and the step's name, in the order reached."""
-    sought: frozenset[tuple[int, str]] = field(default_factory=_sought.get)
+    sought: frozenset[tuple[int, str]] = frozenset()
     """The keys in `undos` that a replay is to recover."""
     outage: Unavailable | None = None
     """Set if the pass met one. A replay that it cut short proves nothing about the code."""
@@ -85,16 +81,16 @@ async def unwind(
     run: Any,
     fences: Sequence[Any],
     call: Callable[..., Awaitable[Any]],
-    replay: Callable[[], Awaitable[Steps]],
+    replay: Callable[[Steps], Awaitable[None]],
 ) -> list[str]:
     """Undo a run that has failed for good, and return what could not be undone.
 
     An undo that fails is noted, and does not keep the earlier steps from being undone.
 
     `run` is the failed pass's `RunState`, with no steps after a crash. `call` runs blocking or
-    async code off the engine's loop. `replay` runs the task again with `Steps(replaying=True)`,
-    swallows what it raises, and returns those steps. Raises if the database is away or the term
-    is over: the scheduler, or its successor, then calls again.
+    async code off the engine's loop. `replay` runs the task again with the steps that it is given,
+    and swallows what it raises. Raises if the database is away or the term is over: the
+    scheduler, or its successor, then calls again.
     """
     ledgers: dict[int, Ledger] = {id(f): f._ledger(run) for f in fences if keeps_steps(f)}
     try:
@@ -104,11 +100,8 @@ async def unwind(
     wanted = {(fence, step) for fence, steps in pending.items() for step in steps}
     undos: dict[tuple[int, str], Undo] = dict(run.steps.undos)
     if missing := wanted - undos.keys():
-        before = _sought.set(frozenset(missing))
-        try:
-            replayed = await replay()
-        finally:
-            _sought.reset(before)
+        replayed = Steps(replaying=True, sought=frozenset(missing))
+        await replay(replayed)
         undos = replayed.undos | undos
         if replayed.outage and not wanted <= undos.keys():
             raise replayed.outage

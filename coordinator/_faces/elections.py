@@ -121,7 +121,7 @@ class BaseElection(BaseObserver):
     def _undefine(self, name: str) -> None:
         assert self._task_names
         self._task_names.remove(name)
-        self._coordinator._apply(lambda: self._scheduler and self._scheduler.remove(name))
+        self._coordinator._apply(lambda: self._scheduler.remove(name) if self._scheduler else None)
 
     def _callback_duty(self) -> Callbacks:
         if self._callbacks is None:

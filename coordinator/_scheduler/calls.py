@@ -129,9 +129,9 @@ class Call:
             self._report(self, Result(self.work, "failed", None, undo_errors=kept))
             return
 
-    async def _replay(self) -> Steps:
+    async def _replay(self, steps: Steps) -> None:
         engine, timeout = self._engine, self._task.timeout
-        again = replace(self.run, steps=Steps(replaying=True))
+        again = replace(self.run, steps=steps)
         if timeout is not None:
             again.deadline = engine.runtime.now() + timeout
 
@@ -141,7 +141,7 @@ class Call:
             except Exception as error:
                 self._emit(DEBUG, "replay ended", error=describe(error))
                 if isinstance(error, Unavailable):
-                    again.steps.outage = error
+                    steps.outage = error
 
         calling = engine.background.spawn(call())
         try:
@@ -151,8 +151,7 @@ class Call:
         # A pause can make one replay late. Only a task that is always late is taken as it stands.
         if engine.runtime.now() >= again.deadline and self._late_replays < MAX_LATE_REPLAYS:
             self._late_replays += 1
-            again.steps.outage = Unavailable(f"the replay of {again.key} timed out")
-        return again.steps
+            steps.outage = Unavailable(f"the replay of {again.key} timed out")
 
     def _emit(self, level: int, event: str, **fields: Any) -> None:
         run = self.run

@@ -1,7 +1,7 @@
 """Whose write this is: the one way in which every fence reads its `term_or_run`."""
 
 from coordinator._engine.term import TermState
-from coordinator._errors import ConfigError
+from coordinator._errors import ConfigError, NotLeader
 
 
 def term_of(holder: object, fence: object) -> TermState:
@@ -11,9 +11,10 @@ def term_of(holder: object, fence: object) -> TermState:
     resource first, raises `term.refused(...)` if that says no, and only then calls `term.check()`.
     """
     term = getattr(holder, "_term", None)
+    if holder is None:
+        raise NotLeader("a fence was given no term: `election.term` is None unless this node leads")
     if not isinstance(term, TermState):
-        hint = ": `election.term` is None while this node does not lead" if holder is None else ""
-        raise ConfigError(f"a fence takes a term or a run, not {type(holder).__name__}{hint}")
+        raise ConfigError(f"a fence takes a term or a run, not {type(holder).__name__}")
     if not any(fence is registered for registered in term.fences):
         name = term.stamp.election
         raise ConfigError(

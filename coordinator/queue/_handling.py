@@ -55,13 +55,11 @@ def _give_up(
         delivery.extend(link, delivery.table.visibility)
         return link.call(function, *args)
 
-    async def replay() -> Steps:
-        again = replace(delivery, steps=Steps(replaying=True), attempt=table.attempts)
+    async def replay(steps: Steps) -> None:
         try:
-            run(again)
+            run(replace(delivery, steps=steps, attempt=table.attempts))
         except Exception as error:
-            again.steps.outage = error if isinstance(error, Unavailable) else again.steps.outage
-        return again.steps
+            steps.outage = error if isinstance(error, Unavailable) else steps.outage
 
     problems = []
     if delivery.attempt > table.attempts + UNDO_DELIVERIES:

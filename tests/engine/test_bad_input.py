@@ -44,6 +44,7 @@ def test_a_bad_url_says_what_to_write(url, says):
         "etcd://u:x@{}@a:port",
         "etcd://u:123/{}@a",
         "etcd:/u:{}@a",
+        "postgresql://u:{}/db",
         "u:{}@a",
         "nope://u:{}@a",
         "etcd://a/ns?password={}&nope=1",

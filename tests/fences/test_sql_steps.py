@@ -38,11 +38,9 @@ def step(fence, run, name, value=None, undo=None):
 def give_up(term, fences, task, run=None, key="run", at=NOW):
     """Unwind a run: the failed pass if one is given, and otherwise as after a crash."""
 
-    async def replay():
-        again = new_pass(term, key, at, steps=Steps(replaying=True))
+    async def replay(steps):
         with suppress(Exception):
-            await asyncio.to_thread(task, again)
-        return again._run.steps
+            await asyncio.to_thread(task, new_pass(term, key, at, steps=steps))
 
     state = (run or new_pass(term, key, at))._run
     return asyncio.run(unwind(state, fences, asyncio.to_thread, replay))

@@ -273,7 +273,7 @@ def test_misuse_is_named(db, lead):
     fence, _, term = lead(db.url)
     with pytest.raises(ConfigError, match="not a fence of election 'billing'"):
         SqlFence(db.url).transaction(term)
-    with pytest.raises(ConfigError, match="does not lead"):
+    with pytest.raises(NotLeader, match="unless this node leads"):
         fence.transaction(None)
     with pytest.raises(ConfigError, match="already open"), fence.transaction(term) as tx:
         add(tx, "a")

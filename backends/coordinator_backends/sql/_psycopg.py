@@ -31,7 +31,9 @@ _REFUSALS = {
     ),
     r"pg_hba\.conf": "allow this host and user in pg_hba.conf, and check whether it demands TLS",
     r"certificate|private key|alert unknown ca|does not support SSL": "check the URL's TLS options",
-    r"invalid \S+ value|invalid integer value|bad value for|unsupported startup": "check the URL's options",
+    r"invalid \S+ value|invalid integer value|bad value for|unsupported startup": (
+        "check the URL's options"
+    ),
 }
 
 
