@@ -103,6 +103,8 @@ def drill(
     """
     if [bool(scenario), listing, bool(judge)].count(True) != 1:
         raise click.UsageError("Give one of SCENARIO, --list and --judge.")
+    if not scenario:
+        _refuse_all_but(*(("--list",) if listing else ("--judge", "--report", "--save")))
     if report and report.resolve() in [path.resolve() for path in (save, judge) if path]:
         raise click.UsageError("The report would overwrite the history: give it another name.")
     if judge:
@@ -119,6 +121,16 @@ def drill(
     else:
         return _list(as_json)
     return _conclude(history, report, save, as_json)
+
+
+def _refuse_all_but(mode: str, *allowed: str) -> None:
+    """Ignoring `--no-fence` or `--backend` would pass one drill's verdict off as another's."""
+    ctx = click.get_current_context()
+    for param in ctx.command.params:
+        flag = param.opts[0]
+        typed = ctx.get_parameter_source(param.name or "") is ParameterSource.COMMANDLINE
+        if typed and flag not in (mode, *allowed, "--json") and not flag.startswith("--log"):
+            raise click.UsageError(f"{mode} plays no drill, so it goes without {flag}.")
 
 
 def stage_for(plan: Plan, backend: str | None, url: str | None, *, docker: bool = False) -> Stage:
@@ -174,5 +186,8 @@ def _conclude(history: History, report: Path | None, save: Path | None, as_json:
     if save:
         histories.save(history, save)
     if report:
-        report.write_text(reports.render(history, verdict), encoding="utf-8")
+        try:
+            report.write_text(reports.render(history, verdict), encoding="utf-8")
+        except OSError as error:
+            raise ConfigError(f"cannot write --report {str(report)!r}: {error.strerror}") from None
     return EXITS[verdict.outcome]

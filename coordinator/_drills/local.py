@@ -10,10 +10,11 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from urllib.parse import quote
 
-from coordinator._address import redact
+from coordinator._address import Address, redact
 from coordinator._drills import access, urls
 from coordinator._drills.stage import CANDIDATE, NODES, Brief, Need, Stage
 from coordinator._engine.events import log
+from coordinator._engine.stores import open_backend
 from coordinator._errors import ConfigError, CoordinatorError
 from coordinator._lab import Etcd, Postgres, Redis, Relay, Sandbox, Server, ZooKeeper
 from coordinator._lab.relay import Direction
@@ -46,6 +47,18 @@ def _lacks(backend: str, borrowed: bool) -> dict[Need, str]:
     return lacks
 
 
+def _in_new_namespace(url: str) -> str:
+    """The drill will erase it, so the back end must confirm that it reads the URL as we mean it."""
+    namespace = f"drill-{secrets.token_hex(6)}"
+    address = Address.parse(urls.in_namespace(url, namespace))
+    if open_backend(address).namespace != namespace:
+        raise ConfigError(
+            f"cannot drill on '{redact(url)}': a drill needs a namespace of its own, and the "
+            f"back end for {address.scheme}:// does not take one from ?namespace="
+        )
+    return address.url
+
+
 class LocalStage(Stage):
     """On a throwaway store of the kind `backend`, or else on the one at `url`."""
 
@@ -53,7 +66,7 @@ class LocalStage(Stage):
         self.borrowed = url is not None
         if url is not None:
             backend = urls.backend_of(url)
-            self.url = urls.in_namespace(url, f"drill-{secrets.token_hex(6)}")
+            self.url = _in_new_namespace(url)
         self.backend = backend
         self.lacks = _lacks(backend, self.borrowed)
         self._wants = set(wants) - self.lacks.keys()

@@ -1,10 +1,13 @@
 """Plays a scenario on a stage, and gathers the history from the candidates, store and bank."""
 
+import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
+
+from sqlalchemy.exc import DBAPIError
 
 from coordinator._drills import access
 from coordinator._drills.bank import STEPS, TASK, Bank, interval_ms
@@ -12,7 +15,7 @@ from coordinator._drills.director import Director, Stalled
 from coordinator._drills.history import History, Slots, Task
 from coordinator._drills.scenarios import Scenario
 from coordinator._drills.stage import NODES, Need, Stage
-from coordinator._errors import ConfigError, Unavailable
+from coordinator._errors import ConfigError, CoordinatorError, Unavailable
 
 MIN_TTL, MAX_TTL = 1, 120
 
@@ -40,9 +43,15 @@ class Plan:
 def play(plan: Plan, stage: Stage, say: Callable[[float, str], None]) -> History:
     """`say` is told each step of the story, with the seconds since the first term began."""
     plan.check(stage)
-    with stage, closing(Bank(stage.bank)) as bank:
-        bank.create()
-        return _Performance(plan, stage, bank, say).run()
+    try:
+        with stage, closing(Bank(stage.bank)) as bank:
+            bank.create()
+            return _Performance(plan, stage, bank, say).run()
+    except (ConfigError, Unavailable):
+        raise
+    except (CoordinatorError, OSError, DBAPIError, sqlite3.Error) as error:
+        # Trouble of the drill's own, such as a full disk, must not exit like a broken promise.
+        raise Unavailable(f"the drill could not go on: {error}") from error
 
 
 class _Performance:

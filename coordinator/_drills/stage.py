@@ -1,6 +1,7 @@
 """Where a drill is played: the store, the candidates, and the means to harm them."""
 
 import json
+import signal
 import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -86,13 +87,20 @@ class Stage(ABC):
     """Only with `Need.OWN_STORE`."""
 
     def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            self._open(stack)
-            self._stack = stack.pop_all()
+        self._stack = ExitStack()
+        try:
+            self._open(self._stack)
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        # A Ctrl-C now would skip one removal, and the rest would dismiss the sandbox's keeper.
+        with ExitStack() as handlers:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                handlers.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
+            self._stack.close()
 
     @abstractmethod
     def _open(self, stack: ExitStack) -> None:

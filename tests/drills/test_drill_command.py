@@ -73,6 +73,7 @@ def test_without_the_fence_a_pause_corrupts_and_the_saved_history_says_so_again(
     assert re.search(r"^ +[abc] \|.*X.*\|", text, re.M)
     assert run("drill", "--judge", "h.json", "--report", "r.html", status=1) == text
     assert "stale credit with token" in (tmp_path / "r.html").read_text()
+    assert run("drill", "--judge", "h.json", "--report", "/dev/full", status=2) == text
 
 
 def test_the_demo_corrupts_one_balance_and_keeps_the_other(run):
@@ -119,6 +120,9 @@ def test_a_drill_that_is_cut_short_leaves_nothing_in_a_borrowed_store(ending, en
         ("crash --report missing/report.html", "cannot write --report"),
         ("--judge h.json --report h.json", "would overwrite the history"),
         ("--judge missing.json", "cannot judge"),
+        ("--judge h.json --no-fence", "goes without --no-fence"),
+        ("--list --report r.html", "goes without --report"),
+        ("crash --url etdc://127.0.0.1:1", "no back end handles"),
     ],
 )
 def test_bad_input_is_refused_before_anything_starts(arguments, message, tmp_path, monkeypatch):
