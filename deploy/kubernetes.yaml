@@ -1,5 +1,5 @@
 # Three replicas of `coordinator cron`. See docs/operating.md. Before applying it:
-#   - build an image that has fenced-coordinator and your commands, and name it below;
+#   - build an image that has fenced-coordinator[prometheus] and your commands, and name it below;
 #   - kubectl create secret generic nightly --from-literal=url=etcd://etcd:2379/prod
 apiVersion: v1
 kind: ConfigMap

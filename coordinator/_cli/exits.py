@@ -57,5 +57,5 @@ def _one_line(message: str) -> str:
     from coordinator._model import printable
 
     # A URL typed in the wrong place comes back in a message that does not know it for one.
-    message = re.sub(r"[A-Za-z][\w+.-]*://[^\s'\"]+", lambda url: redact(url[0]), message)
+    message = re.sub(r"[A-Za-z][\w+.-]*://\S*[^\s'\"):,]", lambda url: redact(url[0]), message)
     return printable(re.sub(r"\s*\n\s*", " ", message), 4000)

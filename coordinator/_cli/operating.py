@@ -1,6 +1,8 @@
 """What the commands that look and steer share: their options, and a connection to the store."""
 
 import asyncio
+import signal
+import sys
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-LIMIT = 6.0
+LIMIT = 5.0
 """Seconds for the store to answer. With start-up, a command gives up on it within ten."""
 
 
@@ -30,16 +32,31 @@ unused_node = click.option("--node", hidden=True, expose_value=False)
 def operate(
     url: str, ttl: float, work: "Callable[[Engine], Awaitable[T]]", *, create: bool = False
 ) -> T:
-    """Run `work` with an engine that stands in no election. Ctrl-C cancels it, and waits."""
+    """Run `work` with an engine that stands in no election.
+
+    Ctrl-C, TERM and HUP cancel it and wait, so that it leaves no request behind to fire later.
+    """
     from coordinator import Coordinator
 
     address: Any = Address.parse(url, create=create)
     engine = Coordinator(address, ttl=ttl)._engine
+    heard: list[int] = []
+
+    def hear(number: int, task: asyncio.Task[T]) -> None:
+        heard.append(number)
+        task.cancel()
 
     async def connected() -> T:
+        working = asyncio.ensure_future(work(engine))
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:  # Under nohup, HUP stays ignored.
+                asyncio.get_running_loop().add_signal_handler(number, hear, number, working)
         try:
-            return await work(engine)
+            return await working
         finally:
             await engine.stop()
 
-    return asyncio.run(connected())
+    try:
+        return asyncio.run(connected())
+    except asyncio.CancelledError:
+        sys.exit(128 + heard[0])

@@ -145,7 +145,7 @@ Examples:
 @options.name
 @click.argument("task")
 @click.option("--wait", is_flag=True, help="Wait for the run to end. Exit with 1 if it fails.")
-@_timeout("30s", "the run to start")
+@_timeout("30s", "the run to start, or to start again if it is interrupted")
 @operating.unused_node
 @operating.common
 def trigger(
@@ -163,6 +163,7 @@ def trigger(
             f"An earlier run may still be going: see `coordinator status {name}`"
         )
         ours = await _wait(controls.trigger(engine, name, task), timeout, late)
+        alive = engine.runtime.now()
         while True:
             past = await engine.store.within(reports.history(engine, name, task), LIMIT + ttl)
             attempts: list[dict[str, Any]] = [r for r in past["runs"] if r["trigger"] == ours]
@@ -170,6 +171,13 @@ def trigger(
                 raise Conflict("the run started, but has already dropped out of the history")
             if attempts[-1]["final"] or not wait:
                 return attempts[-1]
+            if attempts[-1]["outcome"] != "interrupted":
+                alive = engine.runtime.now()
+            elif engine.runtime.now() - alive > timeout:
+                raise Conflict(
+                    f"the run of task {task!r} was interrupted, and no leader took it up within "
+                    f"{span(timeout)}. The next may yet: see `coordinator history {name}`"
+                )
             await asyncio.sleep(0.5)
 
     run = operating.operate(url, ttl, start)

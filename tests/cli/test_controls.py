@@ -1,7 +1,9 @@
 """Looking at and steering services that embed the library."""
 
 import asyncio
+import signal
 import subprocess
+import sys
 import threading
 import time
 from datetime import datetime, timedelta
@@ -9,6 +11,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from coordinator._cli.operating import operate
+from coordinator._engine import keys
 from coordinator._operator import controls
 from tests.support import wait_for
 
@@ -167,6 +170,44 @@ class TestTrigger:
         wait_for(lambda: charge()["last"])
         ask("trigger", "billing", "charge", "--wait")
         assert len(ran) == 2
+
+    @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+    def test_one_whose_command_was_signalled_never_runs(
+        self, url, service, ask, charge, sandbox, number
+    ):
+        release = threading.Event()
+        co, _ = service(url, "a", task(lambda run: release.wait(120)))
+        charge()
+        ask("trigger", "billing", "charge")
+
+        def pending():
+            control = co._engine.runtime.run(co._engine.records.get(keys.control("billing")))
+            return control.body.get("triggers")
+
+        command = ["trigger", "billing", "charge", "--url", url, "--timeout", "2m"]
+        asking = sandbox.spawn(
+            ["env", "--default-signal", sys.executable, "-m", "coordinator", *command],
+            sandbox.folder / "log",
+        )
+        try:
+            wait_for(pending)
+            asking.send_signal(number)
+            assert (asking.wait(60), pending()) == (128 + number, {})
+        finally:
+            release.set()
+
+    def test_waiting_ends_if_nobody_takes_up_an_interrupted_run(
+        self, url, service, cli, charge, etcd, namespace
+    ):
+        release = threading.Event()
+        with etcd.relay() as relay:
+            define = task(lambda run: (relay.cut(), release.wait(60)))
+            service(etcd.url(namespace, via=relay), "a", define, ttl=4)
+            charge()
+            result = cli("trigger", "billing", "charge", "--wait", "--timeout", "3s")
+            release.set()
+            relay.heal()
+        assert result.code == 1 and "no leader took it up" in result.err
 
     def test_two_at_once_are_not_merged_in_silence(self, url, service, ask, charge):
         release = threading.Event()

@@ -62,6 +62,8 @@ def test_each_command_has_examples_that_use_real_options_and_is_documented(cli, 
         ("status a/b --url memory://", "bad election name"),
         ("status etcd://user:hunter2@host --url memory://", "bad election name"),
         ("status a etcd://user:hunter2@host --url memory://", "extra argument"),
+        ("status etcd://user:it's-hunter2@host --url memory://", "bad election name"),
+        ("status a redis://host?password=it's-hunter2 --url memory://", "extra argument"),
         ("status --url etcd://user:hunter2@host:port", "bad host or port"),
         ("history a --url memory:// --since yesterday", "bad --since"),
         ("trigger a --url memory://", "TASK"),
@@ -106,6 +108,12 @@ def test_a_store_that_is_down_is_named(cli, monkeypatch, scheme, silent):
         result = cli("status", "--url", f"{scheme}://user:hunter2@{endpoint}/0")
     assert (result.code, result.out) == (69, "")
     assert endpoint in result.err and "hunter2" not in result.err
+
+
+def test_status_leaves_half_of_its_ten_seconds_for_a_slow_start(cli):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        result = cli("status", "--url", f"etcd://127.0.0.1:{server.getsockname()[1]}")
+    assert result.code == 69 and "after 5s" in result.err
 
 
 def test_fences_from_urls(tmp_path):
