@@ -22,8 +22,9 @@ from coordinator._scheduler.task import RunInterrupted, Task
 from coordinator._watchdog import Command, Ending, Launch, Watchdog
 from coordinator.aio import Coordinator, Election
 
-MAX_RUNNING = 200
-"""Commands at once; more wait their turn. It keeps us under the usual limit of 1,024 open files."""
+MAX_RUNNING = 150
+"""Commands at once; more wait their turn. Each takes six descriptors until the watchdog has it,
+and the usual limit is 1,024."""
 GRACE = 2.0
 """Seconds from TERM to KILL, past a timeout or at the end of a drain."""
 

@@ -13,12 +13,12 @@ from functools import partial
 import pytest
 
 from coordinator._commands import crontab, environment
-from coordinator._commands.jobs import run_crontab
+from coordinator._commands.jobs import MAX_RUNNING, run_crontab
 from coordinator._commands.output import LONGEST_LINE
 from coordinator._errors import ConfigError
 from coordinator.aio import Coordinator
 from tests.support import wait_for
-from tests.support.wrappers import STUBBORN, group_exists
+from tests.support.wrappers import COORDINATOR, STUBBORN, group_exists, watchdog_of
 
 networked = pytest.mark.parametrize("store", ["etcd", "zookeeper"], indirect=True)
 on_etcd = pytest.mark.parametrize("store", ["etcd"], indirect=True)
@@ -225,6 +225,31 @@ def test_a_timeout_ends_the_whole_group_before_the_next_run(fleet, store):
     fleet.started(2)
     assert fleet.lines("overlaps") == []
     assert "timed out" in runs(fleet, store, "stuck")[0]["error"]
+
+
+@on_etcd
+def test_a_crowd_of_commands_fits_the_usual_limit_of_open_files(fleet, store):
+    write(fleet, "")
+    limited = ["sh", "-c", 'ulimit -n 1024; exec "$@"', "sh", COORDINATOR]
+    # With a stopped watchdog and long messages, the launches queue up with their descriptors.
+    a = fleet.spawn(
+        "a", *limited, "cron", "x", "jobs", "--url", store, "--ttl=60", env={"PAD": "x" * 30_000}
+    )
+    fleet.logged("a", "term began")
+    os.kill(dog := watchdog_of(a), signal.SIGSTOP)
+    crowd = MAX_RUNNING + 10
+    write(fleet, "".join(f"@reboot : {number}\n" for number in range(crowd)))
+    a.send_signal(signal.SIGHUP)
+
+    def ended():
+        return [run["outcome"] for run in fleet.events("a", "run ended")]
+
+    try:
+        wait_for(lambda: len(os.listdir(f"/proc/{a.pid}/fd")) > 5.7 * MAX_RUNNING or ended(), 60)
+    finally:
+        os.kill(dog, signal.SIGCONT)
+    wait_for(lambda: len(ended()) == crowd, 120)
+    assert set(ended()) == {"succeeded"}
 
 
 @on_etcd
