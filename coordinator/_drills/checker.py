@@ -198,6 +198,8 @@ def _unaccounted(history: History, task: Task) -> Iterator[str]:
             yield f"slot {later.first} of {task.name} is both {earlier.outcome} and {later.outcome}"
     due = task.first
     for record in records:
+        if record.outcome != "skipped" and record.last != record.first:
+            yield f"slots {record.first} to {record.last} of {task.name} {record.outcome} as one"
         if due < record.first and due <= task.last:
             yield f"{task.name} has no record from slot {due} until slot {record.first}"
         due = max(due, record.last + task.every)

@@ -118,6 +118,14 @@ class Director:
 
         return self.wait(done, f"a successor to token {old} to make a transfer")
 
+    def rerun(self, caught: Caught) -> None:
+        """Wait until somebody has finished the transfer in which a leader was caught."""
+        key = [a.key for a in self.attempts.values() if a.token == caught.token][-1]
+        self.wait(
+            lambda: any(attempt.key == key for attempt in self._returned),
+            f"a successor to finish {caught.node}'s transfer",
+        )
+
     def last_transfer(self) -> Attempt | None:
         return self._returned[-1] if self._returned else None
 

@@ -41,7 +41,7 @@ def crash(d: Director) -> None:
     with d.fault("kill -9", old.node, f"{old.node} is killed between a debit and its credit") as f:
         f.took_effect = d.kill(old.node)
     # The fault is over, so a successor must come without the help of a restart.
-    d.successor(old.token)
+    d.rerun(old)
     d.launch(old.node)
 
 

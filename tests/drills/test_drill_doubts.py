@@ -1,5 +1,6 @@
 """A drill that did not go as planned never passes."""
 
+from coordinator._drills import director, local
 from coordinator._drills.checker import check
 from coordinator._drills.local import LocalStage
 from coordinator._drills.play import Plan, play
@@ -31,3 +32,24 @@ def test_a_candidate_that_does_not_come_back():
     assert {promise.outcome for promise in verdict.promises} == {"held"}
     assert verdict.outcome == "could not tell"
     assert "exited by itself" in verdict.doubts[0]
+
+
+def test_a_crash_whose_transfer_nobody_finishes(monkeypatch):
+    one_attempt = (
+        "import functools, runpy, coordinator as c\n"
+        "c.Election.task = functools.partialmethod(c.Election.task, attempts=1)\n"
+        "runpy.run_module('coordinator._drills.candidate', run_name='__main__')"
+    )
+    monkeypatch.setattr(local, "CANDIDATE", ("-c", one_attempt))
+    rerun = director.Director.rerun
+
+    def impatient(d, caught):
+        d.successor(caught.token)
+        with monkeypatch.context() as patch:
+            patch.setattr(director, "_SLACK", 1 - director.PATIENCE * d.ttl)
+            rerun(d, caught)
+
+    monkeypatch.setattr(director.Director, "rerun", impatient)
+    verdict = judge(LocalStage, "sqlite", "crash")
+    assert verdict.outcome == "could not tell"
+    assert "to finish" in verdict.doubts[0]

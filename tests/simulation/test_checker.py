@@ -194,3 +194,8 @@ def test_a_path_that_will_not_do_is_named(saved, tmp_path):
         file.truncate(files.MAX_FILE_BYTES + 1)
     with pytest.raises(ConfigError, match="over the limit of 64 MiB"):
         files.load(saved)
+
+
+def test_only_skipped_slots_may_share_a_record():
+    slots = (Slots("pay", 1000, 6000, "succeeded"), SOUND.slots[-1])
+    assert check(replace(SOUND, slots=slots)).promises[3].outcome == "broke"
