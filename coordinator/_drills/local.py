@@ -10,6 +10,8 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from urllib.parse import quote
 
+from sqlalchemy import URL
+
 from coordinator._address import Address, redact
 from coordinator._drills import access, urls
 from coordinator._drills.stage import CANDIDATE, NODES, Brief, Need, Stage
@@ -78,7 +80,8 @@ class LocalStage(Stage):
         errand = access.eraser(self.url) if self.borrowed else None
         self._sandbox = stack.enter_context(Sandbox(if_orphaned=errand))
         self.folder = self._sandbox.folder
-        self.bank = bank or f"sqlite:///{quote(str(self.folder))}/bank.db"
+        # Whether a path is percent-encoded depends on SQLAlchemy's version.
+        self.bank = bank or str(URL.create("sqlite", database=f"{self.folder}/bank.db"))
         if self.borrowed:
             # Only a store that answers can come to hold anything of ours.
             access.queue(self.url)

@@ -2,13 +2,15 @@
 
 import errno
 import signal
-from contextlib import suppress
+import tempfile
+from contextlib import closing, suppress
 
 import pytest
 
 from coordinator import ConfigError, Coordinator, Unavailable
 from coordinator._address import Address
 from coordinator._drills import access
+from coordinator._drills.bank import Bank
 from coordinator._drills.local import LocalStage
 from coordinator._drills.play import Plan, play
 from coordinator._drills.scenarios import SCENARIOS
@@ -52,3 +54,12 @@ def test_a_full_disk_is_not_a_broken_promise():
     with pytest.raises(Unavailable, match=r"could not go on.*No space"):
         play(Plan(SCENARIOS["crash"], ttl=2), stage, print)
     assert not stage.folder.exists()
+
+
+def test_the_temporary_folder_may_have_any_name(tmp_path, monkeypatch):
+    (folder := tmp_path / "my café").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    with LocalStage("sqlite", None, ()) as stage, closing(Bank(stage.bank)) as bank:
+        bank.create()
+        with stage.outside_transactions():
+            assert (stage.folder / "bank.db").stat().st_size
