@@ -130,4 +130,7 @@ class Address:
             except (OSError, UnicodeError) as error:
                 reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
                 raise ConfigError(f"cannot read password_file {path!r}: {reason}") from None
-        return os.environ.get("COORDINATOR_PASSWORD") or None
+        try:
+            return os.environb.get(b"COORDINATOR_PASSWORD", b"").decode() or None
+        except UnicodeError:
+            raise ConfigError("COORDINATOR_PASSWORD is not UTF-8: set it again as UTF-8") from None

@@ -49,6 +49,7 @@ class Follower:
         self._listen = listen
         self._watches: dict[str, dict[object, Callable[[], None]]] = {}
         self._position: tuple[str, int] | None = None
+        self._doubted = False
         self._hurry = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -94,6 +95,8 @@ class Follower:
                     await self._hurry.wait()
 
     async def _catch_up(self) -> float:
+        if self._doubted:
+            self._position, self._doubted = None, False
         epoch, seen = self._position or (None, None)
         try:
             async with asyncio.timeout(_SILENCE):
@@ -115,8 +118,18 @@ class Follower:
 
     async def _hear(self) -> None:
         """`listen` returns if the store cannot notify us, and raises if the connection broke."""
+        heard = False
+
+        def notify() -> None:
+            nonlocal heard
+            heard = True
+            self.hurry()
+
         while True:
             with suppress(CoordinatorError):
-                return await self._listen(self.hurry)
+                return await self._listen(notify)
+            # After a failover that no poll noticed, revisions that we saw may mean other changes.
+            self._doubted |= heard
+            heard = False
             self.hurry()
             await asyncio.sleep(1)

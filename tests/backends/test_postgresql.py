@@ -215,6 +215,16 @@ async def test_a_read_only_server_is_passed_over(postgresql, database):
         await connect(database).elections()
 
 
+def test_a_unix_socket_and_a_login_in_libpqs_options():
+    with Postgres(settings={"unix_socket_directories": "."}, hba=["local all all md5"]) as server:
+        member = server.members[0]
+        login = f"user={server.user}&password={server.password}&dbname=postgres"
+        where = f"host={member.data}&port={member.port}&target_session_attrs=read-write"
+        with Coordinator(f"postgresql://?{login}&{where}") as co, Coordinator(server.url()) as tcp:
+            term = co.election("e").wait(30)
+            assert tcp.observe("e").leader().token == term.token
+
+
 @on_a_loop
 async def test_tls_passwords_and_client_certificates(secured, tmp_path, monkeypatch):
     server, authority = secured
@@ -253,6 +263,11 @@ async def test_tls_passwords_and_client_certificates(secured, tmp_path, monkeypa
         ("app:hunter2@{}/postgres?sslmode=sure", "the URL's options"),
         ("app:hunter2@{}/postgres?connect_timeout=soon", "the URL's options"),
         ("app:hunter2@{}/postgres?tls=true&sslmode=disable", "not both"),
+        ("app:hunter2@{}/postgres?target_session_attrs=any", "a standby"),
+        ("app:hunter2@{}/postgres?host=/tmp", "not both"),
+        ("app:hunter2@/postgres", "Unix socket"),
+        ("app:hunter2@/postgres?host=", "names no host"),
+        ("app:hunter2@/postgres?host=/tmp&port=x", "one port"),
         ("app:hunter2@{}/postgres?liveness=quick", "liveness=advisory"),
     ],
 )

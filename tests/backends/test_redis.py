@@ -1,5 +1,6 @@
 """What is particular to Redis: owner tokens, eviction, replicas, ACLs and TLS."""
 
+import asyncio
 import time
 from dataclasses import replace
 
@@ -102,6 +103,23 @@ async def test_a_flush_is_noticed_and_survived(own):
 
 
 @on_a_loop
+async def test_a_failover_that_reuses_revisions_wakes_every_watch(own, monkeypatch):
+    """As behind a proxy: connections break, and the new primary has logged other changes."""
+    monkeypatch.setattr(module, "_POLL", 3600)
+    backend, admin = connect(own.url()), client(own)
+    watcher = Watcher(backend, "f/k")
+    record = await put(backend, "f/k", b"v")
+    await watcher.sees(lambda: backend.get(["f/k"]), [record])
+    await asyncio.to_thread(wait_for, admin.pubsub_channels)
+    marker = Watcher(backend, "f/marker")
+    last = await put(backend, "f/marker", b"v")
+    await marker.sees(lambda: backend.get(["f/marker"]), [last])
+    admin.hdel("coordinator:{coordinator}:records:f", "f/k")
+    admin.client_kill_filter(_type="pubsub")
+    await watcher.sees(lambda: backend.get(["f/k"]), [None])
+
+
+@on_a_loop
 async def test_a_full_server_refuses_writes_whole_but_keeps_the_leader(own):
     backend = connect(own.url())
     lease = await backend.grant(LONG)
@@ -174,6 +192,16 @@ async def test_tls_with_a_client_certificate(secured, monkeypatch):
     for bad in (elsewhere, url):
         with pytest.raises(ConfigError, match="certificate was not accepted"):
             await connect(bad).elections()
+
+
+@on_a_loop
+async def test_a_disabled_command_is_named_without_its_arguments():
+    with (
+        Redis(flags=lambda _: ["--rename-command", "AUTH", ""]) as server,
+        pytest.raises(ConfigError, match="unknown command 'AUTH'") as caught,
+    ):
+        await connect(f"redis://:hunter2@{server.hosts()}").grant(LONG)
+    assert "hunter2" not in str(caught.value)
 
 
 @on_a_loop

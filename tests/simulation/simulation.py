@@ -151,6 +151,7 @@ class Simulation:
             first = EPOCH * 1000 + every
             if not self._quiet_start:
                 first = min((each.first for each in slots if each.task == name), default=last)
+                last = max(first, last)
             steps = STEPS if self.bank and name == "transfer" else ()
             tasks.append(Task(name, every, first, last, steps, undoes=bool(self.bank)))
         marks = self.operator.state.get("tally") or []

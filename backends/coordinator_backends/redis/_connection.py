@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -94,7 +95,8 @@ class Connection:
             raise self._explain(error) from None
 
     def _explain(self, error: Exception) -> CoordinatorError:
-        words = printable(str(error).partition(" script: ")[0].rstrip("."))
+        # Redis quotes the arguments of a command that it does not know, and AUTH's is a password.
+        words = printable(re.split(" script: |, with args ", str(error))[0].rstrip("."))
         cause = error if isinstance(error, ssl.SSLError) else error.__context__
         if isinstance(cause, ssl.SSLError) and (problem := refusal(cause)):
             return ConfigError(f"cannot connect to {self._name}: {problem}")
@@ -104,6 +106,8 @@ class Connection:
             advice = "check the user and the password"
         elif isinstance(error, exceptions.NoPermissionError) or "executing the script" in words:
             advice = "the user needs to run scripts, and to read and write the keys coordinator:*"
+        elif words.startswith("unknown command"):
+            advice = "check that the URL names a server, not a Sentinel, with that command enabled"
         elif words.startswith("FORMAT"):
             advice = "upgrade fenced-coordinator on this node"
         elif "DB index" in words or "cluster mode" in words:

@@ -1,6 +1,7 @@
 """PostgreSQL as a store. Leases run on the database's clock."""
 
 import logging
+import re
 import secrets
 import ssl
 from collections.abc import Callable, Sequence
@@ -21,7 +22,11 @@ _POLL_ADVISORY = 0.1
 _POLL_NOTIFIED = 1.0
 
 _LIBPQ_TLS = ("sslmode", "sslrootcert", "sslcert", "sslkey", "sslcrl")
-_LIBPQ = (*_LIBPQ_TLS, "application_name", "channel_binding", "connect_timeout", "options")
+_LIBPQ = (
+    *_LIBPQ_TLS,
+    *("user", "dbname", "application_name", "channel_binding", "connect_timeout", "options"),
+    "target_session_attrs",
+)
 
 # Each statement must see what the lock's last holder wrote, whatever the database's defaults.
 _BEGIN = ("SET TRANSACTION ISOLATION LEVEL READ COMMITTED", "SET LOCAL lock_timeout = '10s'")
@@ -32,7 +37,7 @@ _DURABLE = """SELECT set_config('synchronous_commit', 'on', true)
 
 class PostgresBackend(SqlBackend):
     def __init__(self, address: Address) -> None:
-        address.allow("namespace", "liveness", *_tls.OPTIONS, *_LIBPQ)
+        address.allow("namespace", "liveness", "host", "port", *_tls.OPTIONS, *_LIBPQ)
         liveness = address.options.get("liveness", "lease").lower()
         if liveness not in ("lease", "advisory"):
             raise address.error("write liveness=lease or liveness=advisory")
@@ -43,7 +48,7 @@ class PostgresBackend(SqlBackend):
         self._holder: tuple[Lease, Connection] | None = None
         self._warned = False
         self._listening = False
-        self._pool = Pool("PostgreSQL", address.endpoints(5432), self._connect)
+        self._pool = Pool("PostgreSQL", _endpoints(address), self._connect)
 
     async def grant(self, ttl: float) -> Lease:
         if not self._advisory:
@@ -153,6 +158,24 @@ async def _transact(connection: Connection, script: Sequence[str]) -> bool:
     return bool(answers[-1][0][0])
 
 
+def _endpoints(address: Address) -> Sequence[Endpoint]:
+    """libpq also takes the host as an option, which is how a Unix socket's folder is named."""
+    host, port = address.options.get("host"), address.options.get("port", "5432")
+    if not (re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536):
+        raise address.error("write one port, as in port=5432")
+    if host is None and address.hosts:
+        return address.endpoints(int(port))
+    if address.hosts:
+        raise address.error("name the host either before the path or with host=; not both")
+    hosts = (host or "").split(",")
+    if not all(hosts):
+        raise address.error(
+            "it names no host; write postgresql://host:5432/db, or "
+            "postgresql:///db?host=/var/run/postgresql for a Unix socket"
+        )
+    return [Endpoint(each, int(port)) for each in hosts]
+
+
 def _settings(address: Address) -> dict[str, str | None]:
     """libpq's parameters. TLS is asked for in libpq's words or in those of our other stores."""
     settings = {
@@ -160,11 +183,14 @@ def _settings(address: Address) -> dict[str, str | None]:
         "dbname": address.path or None,
         "application_name": "coordinator",
         "client_encoding": "utf8",
-        # A standby would answer from the past.
         "target_session_attrs": "read-write",
         "keepalives_idle": "30",
         **{name: value for name, value in address.options.items() if name in _LIBPQ},
     }
+    if settings["target_session_attrs"] not in ("read-write", "primary"):
+        raise address.error(
+            "a standby answers from the past: write target_session_attrs=read-write"
+        )
     tls = _tls.Tls.of(address)
     if tls or "tls" in address.options:
         if address.options.keys() & _LIBPQ_TLS:
