@@ -104,6 +104,9 @@ class Runner:
         control = await scheduler.control(term)
         doc = self._doc or await records.get(f"{keys.ledgers(election)}/{name}")
         stored: Ledger | None = doc.body or None
+        if stored is None:
+            # Or `status` would take a new task for one that nobody defines any more.
+            await scheduler.published()
         if stored and not self._doc and stored["cursor"] > self._engine.wall_ms() + FAR_AHEAD_MS:
             advice = "a leader's clock is or was wrong: fix it, or rename the task to start afresh"
             self._emit(WARNING, "task waits", until=to_datetime(stored["cursor"]), advice=advice)

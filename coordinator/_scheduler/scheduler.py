@@ -15,7 +15,7 @@ from coordinator._scheduler.task import Task
 from coordinator._steps import keeps_steps
 from coordinator.backend import Record
 
-PUBLISH_DELAY = 0.1
+REJOIN_DELAY = 0.1
 FIRST_CLEANING, CLEANING_INTERVAL = 600.0, 86_400.0
 
 
@@ -35,7 +35,7 @@ class Scheduler:
         self._progress = Signal()
         self._unpublished = self._publishing = False
         self._cleaning: asyncio.TimerHandle | None = None
-        candidate.on_control, candidate.on_join = self._control_read, self._publish
+        candidate.on_control, candidate.on_join = self._control_read, self._joined
 
     def add(self, task: Task) -> None:
         """Add a task, or redefine one. A run in flight goes on as it began."""
@@ -117,21 +117,33 @@ class Scheduler:
     def _defined(self) -> dict[str, Task]:
         return {name: runner.task for name, runner in self._runners.items() if not runner.removed}
 
-    def _publish(self) -> None:
+    async def published(self) -> None:
+        await self._progress.until(lambda: not self._publishing)
+
+    def _joined(self) -> None:
+        # A rejoin rarely has news, so it keeps out of the way of the change of leader.
+        self._publish(REJOIN_DELAY if self._candidate.has_stood else 0.0)
+
+    def _publish(self, delay: float = 0.0) -> None:
         async def publish() -> None:
+            await asyncio.sleep(delay)
             while self._unpublished:
-                await asyncio.sleep(PUBLISH_DELAY)
                 self._unpublished = False
                 if ticket := self._candidate.ticket:
                     tasks = {name: str(task) for name, task in self._defined().items()}
                     with suppress(CoordinatorError):
                         await housekeeping.publish(self.engine, ticket, tasks)
+
+        def done(_: object) -> None:
             self._publishing = False
+            self._progress.notify()
+            if self._unpublished and not self.engine.stopping:
+                self._publish()
 
         self._unpublished = True
         if self._candidate.ticket and not self._publishing:
             self._publishing = True
-            self.engine.background.spawn(publish())
+            self.engine.background.spawn(publish()).add_done_callback(done)
 
     def _clean_after(self, delay: float, term: TermState) -> None:
         async def clean() -> None:
