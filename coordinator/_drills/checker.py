@@ -84,6 +84,7 @@ def check(history: History) -> Verdict:
         for fault in history.faults
         if not fault.took_effect
     ]
+    doubts += _unseen_terms(history, terms)
     doubts += history.doubts
     if not history.faults:
         doubts.append("no fault was injected")
@@ -121,6 +122,15 @@ def _terms(history: History) -> list[Belief]:
     return sorted(terms, key=lambda term: (min(term.since, term.until), term.token))
 
 
+def _unseen_terms(history: History, terms: list[Belief]) -> Iterator[str]:
+    """Promises 1 and 3 are judged from beliefs, so a term without any has escaped both."""
+    wrote = {(entry.token, entry.node) for entry in history.ledger if entry.kind != "raise"}
+    wrote |= {(write.token, write.node) for write in history.writes if write.outcome == "accepted"}
+    for token, node in sorted(wrote - {(term.token, term.node) for term in terms}):
+        if token:
+            yield f"{node} wrote with token {token}, and was never seen to lead with it"
+
+
 def _falling_tokens(terms: list[Belief]) -> Iterator[str]:
     for earlier, later in pairwise(terms):
         if later.token <= earlier.token:
@@ -149,6 +159,7 @@ def _stale_writes(
             f"the {entry.resource} took {entry.node}'s {entry.kind} with token {entry.token} "
             f"after {top.node}'s with token {top.token}"
         )
+    yield from _false_refusals(history)
     if stale:
         yield from _wrong_balances(history)
         return
@@ -162,6 +173,19 @@ def _stale_writes(
                         f"began after {term.node} led with token {term.token}"
                     )
                     break
+
+
+def _false_refusals(history: History) -> Iterator[str]:
+    """A term may try one write twice, so any try that was not refused accounts for one entry."""
+    landed = Counter((e.node, e.token, e.run, e.step) for e in history.ledger if e.kind == "write")
+    tries = defaultdict(list)
+    for write in history.writes:
+        tries[write.node, write.token, write.run, write.step].append(write.outcome)
+    for (node, token, run, step), outcomes in tries.items():
+        refused = outcomes.count("refused")
+        if refused and landed[node, token, run, step] > len(outcomes) - refused:
+            what = f"step {step} of run {run}" if step else "write"
+            yield f"{node}'s {what} with token {token} was refused, and is in the ledger"
 
 
 def _wrong_balances(history: History) -> Iterator[str]:

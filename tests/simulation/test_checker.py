@@ -87,6 +87,7 @@ def test_a_sound_history_passes():
         (2, plus("ledger", Entry("c", 3, "raise"), Entry("b", 2)), "after c's with token 3"),
         (2, plus("ledger", Entry("a", 1, account="x", amount=1)), "holds 95"),
         (2, edit("writes", 1, outcome="accepted"), "began after b led"),
+        (2, edit("writes", 0, outcome="refused"), "debit of run k1 with token 1 was refused"),
         (3, plus("beliefs", Belief("a", 1, 8.01, 8)), "both believed for 3 s"),
         (3, plus("beliefs", Belief("c", 3, 6, 7), Belief("d", 4, 8, 9)), "d (token 4)"),
         (4, pick("slots", 1, 2), "no record from slot 1000 until"),
@@ -144,6 +145,28 @@ def test_what_only_looks_like_a_breach_passes(history):
 def test_no_evidence_is_not_a_pass(history):
     verdict = check(history)
     assert (verdict.outcome, verdict.passed) == ("could not tell", False)
+
+
+@pytest.mark.parametrize("outcome", ["accepted", "failed"])
+def test_a_refused_write_may_have_landed_at_an_earlier_try(outcome):
+    first = replace(SOUND.writes[0], outcome=outcome)
+    again = replace(first, start=8, end=8.1, outcome="refused")
+    assert check(replace(SOUND, writes=(first, again))).passed
+
+
+@pytest.mark.parametrize(
+    "history",
+    [plus("ledger", Entry("c", 3)), plus("writes", Write("c", 3, 41, 42, "accepted"))],
+    ids=["in the ledger", "acknowledged"],
+)
+def test_a_term_that_wrote_and_was_never_seen_is_a_doubt(history):
+    verdict = check(history)
+    assert verdict.outcome == "could not tell"
+    assert verdict.doubts == ("c wrote with token 3, and was never seen to lead with it",)
+
+
+def test_a_winner_may_raise_the_fence_and_never_lead():
+    assert check(plus("ledger", Entry("c", 3, "raise"))).passed
 
 
 def test_a_breach_outweighs_a_doubt():
