@@ -1,7 +1,9 @@
 """`coordinator demo`: the gc-pause drill, told as a story, without the fence and then with it."""
 
 import click
+from click.core import ParameterSource
 
+from coordinator._address import redact
 from coordinator._cli import options
 from coordinator._cli.drill import EXITS, INCONCLUSIVE, stage_for, step
 from coordinator._drills import terminal
@@ -30,11 +32,15 @@ Examples:
 def demo(url: str | None, ttl: float) -> int:
     """Freeze a leader, with and without the fence.
 
-    It needs no server. With --url it works in a throwaway namespace of that store. It exits
-    non-zero unless the fence kept the balance right.
+    It needs no server. With --url or COORDINATOR_URL it works in throwaway namespaces of that
+    store. It exits non-zero unless the fence kept the balance right.
     """
     plans = [Plan(SCENARIOS["gc-pause"], ttl, fenced=fenced) for fenced in (False, True)]
     stages = [stage_for(plan, None, url) for plan in plans]
+    if url:
+        given = click.get_current_context().get_parameter_source("url")
+        source = "--url" if given is ParameterSource.COMMANDLINE else "COORDINATOR_URL"
+        click.echo(f"Playing in throwaway namespaces of {redact(url)}, from {source}", err=True)
     click.echo(_INTRODUCTION)
     for number, (plan, stage) in enumerate(zip(plans, stages, strict=True), 1):
         title = f"{number}. {'With' if plan.fenced else 'Without'} the fence"

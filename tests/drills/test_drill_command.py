@@ -84,6 +84,14 @@ def test_the_demo_corrupts_one_balance_and_keeps_the_other(run):
     ]
 
 
+def test_the_demo_names_a_store_that_the_environment_chose(environment, tmp_path):
+    url = f"sqlite:///{tmp_path}/missing/store.db"
+    chosen = environment | {"COORDINATOR_URL": url}
+    done = subprocess.run([*COMMAND, "demo"], env=chosen, capture_output=True, text=True)
+    assert done.stderr.startswith(f"Playing in throwaway namespaces of {url}, from COORDINATOR_URL")
+    assert done.returncode == 2
+
+
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_a_drill_that_is_cut_short_leaves_nothing_in_a_borrowed_store(ending, environment, sandbox):
     def keys():
