@@ -1,5 +1,6 @@
-"""The TLS options that every store's URL takes."""
+"""The TLS and login options that every store's URL takes."""
 
+import re
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,11 @@ from coordinator.backend import Address
 
 OPTIONS = ("tls", "ca", "cert", "key", "verify_hostname", "password_file")
 """For `Address.allow`. `Address.password` reads the last."""
+
+
+def password_without_user(address: Address) -> bool:
+    """A store that logs in by name would ignore that password, and connect as nobody."""
+    return not address.user and bool(re.search("@|[?&]password(_file)?=", address.url))
 
 
 @dataclass(frozen=True, slots=True)

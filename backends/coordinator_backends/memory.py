@@ -30,6 +30,8 @@ from coordinator.backend import (
     Write,
 )
 
+__all__ = ["MemoryBackend"]
+
 T = TypeVar("T")
 Wake: TypeAlias = Callable[[], None]
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection
 
+from coordinator._engine.events import log
 from coordinator._errors import ConfigError, StaleToken
 from coordinator._steps import StepRefused, Steps
 from coordinator.fences._guard import enclosing
@@ -17,8 +18,6 @@ from coordinator.fences._transaction import fenced
 
 if TYPE_CHECKING:
     from coordinator.queue._table import QueueTable
-
-log = logging.getLogger("coordinator")
 
 HELD = "id = :id AND token = :token"
 

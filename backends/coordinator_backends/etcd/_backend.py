@@ -5,7 +5,6 @@
 """
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -27,7 +26,7 @@ from coordinator.backend import (
     Ticket,
     Topic,
 )
-from coordinator_backends._tls import OPTIONS, Tls
+from coordinator_backends._tls import OPTIONS, Tls, password_without_user
 from coordinator_backends.etcd import _messages as etcd
 from coordinator_backends.etcd._cluster import Cluster
 from coordinator_backends.etcd._connection import Full, Login
@@ -43,7 +42,7 @@ _MOST_PATIENCE = 2.0
 class EtcdBackend(Backend):
     def __init__(self, address: Address) -> None:
         address.allow(*OPTIONS)
-        if not address.user and re.search("@|[?&]password(_file)?=", address.url):
+        if password_without_user(address):
             raise address.error("a password needs a user; write etcd://USER@HOST")
         tls = Tls.of(address)
         self._attach(

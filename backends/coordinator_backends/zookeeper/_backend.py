@@ -1,7 +1,6 @@
 """The back-end contract, in znodes."""
 
 import asyncio
-import re
 from collections.abc import Callable, Sequence
 
 from kazoo import exceptions as zk
@@ -23,7 +22,7 @@ from coordinator.backend import (
     Ticket,
     Topic,
 )
-from coordinator_backends._tls import OPTIONS, Tls
+from coordinator_backends._tls import OPTIONS, Tls, password_without_user
 from coordinator_backends.zookeeper._ensemble import Ensemble, lease_id
 from coordinator_backends.zookeeper._link import ANY_VERSION, Link, Request, Settings
 from coordinator_backends.zookeeper._records import Records
@@ -56,7 +55,7 @@ class ZooKeeperBackend(Backend):
             raise address.error("/zookeeper is the server's own; choose another namespace")
         if address.user and ":" in address.user:
             raise address.error("a ZooKeeper user name cannot hold ':'")
-        if not address.user and re.search("@|[?&]password(_file)?=", address.url):
+        if password_without_user(address):
             raise address.error("it has a password but no user; write zk://user@host")
         self._root = f"/{self.namespace}"
         settings = Settings(address, Tls.of(address), self._root)
