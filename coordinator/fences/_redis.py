@@ -169,7 +169,9 @@ class RedisFence(SwappingFence):
         except errors.DataError as error:
             raise ConfigError(f"{self!r}: nothing was written. {error}") from None
         except errors.RedisError as error:
-            raise Unavailable(f"{self!r} is unavailable: {error}") from None
+            # Redis quotes the arguments of a command that it does not know, a login's too.
+            words = str(error).partition(", with args ")[0]
+            raise Unavailable(f"{self!r} is unavailable: {words}") from None
 
     def _decode(self, text: str | bytes, like: Stamp) -> Stamp:
         try:

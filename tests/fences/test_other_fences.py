@@ -290,6 +290,13 @@ class TestRedis:
             RedisFence(f"redis://nobody:hunter2@{redis.hosts()}").raise_to(stamp, 10)
         assert "hunter2" not in str(caught.value)
 
+    def test_a_password_that_redis_quotes_back_is_hidden(self, stamp):
+        disabled = ["--rename-command", "AUTH", "", "--rename-command", "HELLO", ""]
+        with Redis(flags=disabled) as server, pytest.raises(Unavailable) as caught:
+            RedisFence(f"redis://:hunter2@{server.hosts()}").raise_to(stamp, 10)
+        assert "unknown command" in str(caught.value)
+        assert "hunter2" not in str(caught.value)
+
     @pytest.mark.parametrize("url", ["redis://", "etcd://h", "redis://h/x", "redis://h?nope=1", 3])
     def test_bad_urls(self, url):
         with pytest.raises(ConfigError):
