@@ -53,8 +53,6 @@ class Lease:
     """Letters and digits, unique within the store."""
     ttl: float
     """Seconds really granted."""
-    slack: float = 0.0
-    """How much sooner than `ttl` after a renewal was sent the store may end the lease."""
     secret: str = field(default="", repr=False)
     """Whatever another process needs, besides `id`, to revoke the lease."""
 

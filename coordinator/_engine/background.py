@@ -90,8 +90,7 @@ class Signal:
             await self.next()
 
 
-def backoff(longest: float) -> Iterator[float]:
-    delay = 0.02
+def backoff(longest: float, delay: float = 0.02) -> Iterator[float]:
     while True:
         yield min(delay, longest)
         delay = min(delay * 2, longest)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from logging import ERROR
 from typing import Any, TypeAlias
 
-from coordinator._engine.election import Candidate
+from coordinator._engine.election import Candidate, Work
 from coordinator._engine.events import describe
 from coordinator._engine.term import TermState
 from coordinator._errors import NotLeader
@@ -37,14 +37,17 @@ class Callbacks:
         self._term = term
         self._call("on_elected", self._elected, term)
 
-    async def drain(self, term: TermState) -> None:
+    def drain(self, term: TermState) -> None:
         pass
 
-    async def end(self, term: TermState) -> None:
+    def end(self, term: TermState) -> Work | None:
         self._term = None
         self._call("on_deposed", self._deposed, term)
         # While the lease holds, the successor can be made to wait until our clean-up is done.
-        if self._calling and term.hold.alive():
+        return self._finish() if self._calling and term.hold.alive() else None
+
+    async def _finish(self) -> None:
+        if self._calling:
             await asyncio.shield(self._calling)
 
     def _call(self, kind: str, callbacks: list[Callback], term: TermState) -> None:

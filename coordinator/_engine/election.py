@@ -12,7 +12,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, replace
 from logging import DEBUG, ERROR, INFO, WARNING
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from coordinator._decisions.card import Card, blocker
 from coordinator._engine import keys
@@ -32,15 +32,21 @@ MAKE_WAY = 0.005
 """The successor's linearizable read would wait behind our rejoining, which is a synced write."""
 
 
+Work: TypeAlias = Coroutine[Any, Any, None]
+
+
 class Duty(Protocol):
-    """Work that lasts for a term: tasks, callbacks, a command. Called on the engine's loop."""
+    """Work that lasts for a term: tasks, callbacks, a command. Called on the engine's loop.
+
+    With nothing to wait for, a duty may return None, and the successor then leads sooner.
+    """
 
     def begin(self, term: TermState) -> None: ...
 
-    async def drain(self, term: TermState) -> None:
+    def drain(self, term: TermState) -> Work | None:
         """Start nothing new, and finish. Cancelled at the drain limit, or if the term ends."""
 
-    async def end(self, term: TermState) -> None:
+    def end(self, term: TermState) -> Work | None:
         """The term is over. The ticket stays until this returns, or for one TTL."""
 
 
@@ -151,7 +157,7 @@ class Candidate:
             self._stepping = True
             self.engine.election_steps.step(self._take_step)
 
-    def _start(self, transition: Coroutine[Any, Any, None]) -> None:
+    def _start(self, transition: Work) -> None:
         async def run() -> None:
             try:
                 await transition
@@ -341,14 +347,15 @@ class Candidate:
         level = INFO if graceful else WARNING
         self._emit(level, "term ended", token=term.stamp.token, reason=term.ended)
         engine.terms.note(term)
-        if duties:
-            await self._perform([duty.end(term) for duty in duties], engine.ttl)
+        await self._perform([duty.end(term) for duty in duties], engine.ttl)
 
     async def _perform(
-        self, works: list[Coroutine[Any, Any, None]], limit: float, term: TermState | None = None
+        self, works: list[Work | None], limit: float, term: TermState | None = None
     ) -> None:
         """Wait for the works, but no longer than `limit`, nor than `term` lasts."""
-        tasks = [self.engine.background.spawn(work) for work in works]
+        tasks = [self.engine.background.spawn(work) for work in works if work]
+        if not tasks:
+            return
         self._draining = tasks if term else ()
         await asyncio.wait(tasks, timeout=limit)
         self._draining = ()

@@ -21,7 +21,7 @@ COMPLAIN_EVERY = 60.0
 
 def deadline(lease: Lease, sent: float) -> float:
     """The store's count began no earlier than when we *sent* the request that it confirmed."""
-    return sent + lease.ttl * (1 - MARGIN) - lease.slack
+    return sent + lease.ttl * (1 - MARGIN)
 
 
 class Keeper:

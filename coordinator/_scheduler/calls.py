@@ -7,6 +7,7 @@ from logging import DEBUG, ERROR
 from typing import Any
 
 from coordinator._decisions.ledger import EARLY_MS, Entry, Open, Outcome, Result
+from coordinator._engine.background import backoff
 from coordinator._engine.engine import Engine
 from coordinator._engine.events import describe
 from coordinator._engine.term import TermState
@@ -111,15 +112,14 @@ class Call:
 
     async def _undo(self) -> None:
         """Until it is done or the term ends. Giving up would leave half a transfer standing."""
-        engine, run, pause = self._engine, self.run, 0.1
+        engine, run, pauses = self._engine, self.run, backoff(LONGEST_UNDO_PAUSE, 0.1)
         while run.term.active:
             try:
                 problems = await unwind(run, run.term.fences, engine.runtime.call, self._replay)
             except Exception as error:
                 if run.term.active:
                     self._emit(ERROR, "cannot undo yet", error=describe(error))
-                await asyncio.sleep(pause)
-                pause = min(pause * 2, LONGEST_UNDO_PAUSE)
+                await asyncio.sleep(next(pauses))
                 continue
             for problem in problems:
                 self._emit(ERROR, "undo failed", error=problem)

@@ -82,7 +82,7 @@ async def test_a_renewal_holds_though_its_follower_dies_at_once(ensemble, namesp
     lease = await backend.grant(5)
     ticket = await join(backend, lease)
     await asyncio.sleep(lease.ttl / 2)
-    promised = time.monotonic() + lease.ttl - lease.slack
+    promised = time.monotonic() + lease.ttl
     await backend.renew(lease)
     ours.freeze()
     await Watcher(onlooker, ticket).sees(lambda: onlooker.places([ticket]), [None])

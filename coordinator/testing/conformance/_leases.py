@@ -21,7 +21,7 @@ class Leases:
         assert len({lease.id for lease in leases}) == 3
         for lease in leases:
             assert re.fullmatch("[A-Za-z0-9]+", lease.id)
-            assert 0 <= lease.slack < lease.ttl
+            assert lease.ttl > 0
 
     @case
     async def test_renewals_keep_a_lease_past_its_ttl(self, bench: Bench) -> None:
@@ -40,7 +40,7 @@ class Leases:
         await onlooker.queue("e")
         lease = await backend.grant(SHORT)
         await join(backend, lease)
-        promised = time.monotonic() + lease.ttl - lease.slack
+        promised = time.monotonic() + lease.ttl
         await backend.renew(lease)
         while time.monotonic() < promised:
             assert await onlooker.queue("e") or time.monotonic() >= promised

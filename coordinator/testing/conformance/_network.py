@@ -89,7 +89,7 @@ class Network:
         await onlooker.elections()
         lease = await backend.grant(SHORT)
         old = await join(backend, lease)
-        promised = time.monotonic() + lease.ttl - lease.slack
+        promised = time.monotonic() + lease.ttl
         await backend.renew(lease)
         relay.cut()
         await Watcher(onlooker, old).sees(lambda: onlooker.places([old]), [None])
