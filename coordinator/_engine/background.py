@@ -50,6 +50,10 @@ class Pacer:
         self._due: deque[Callable[[], Coroutine[Any, Any, None]]] = deque()
         self._stepping = 0
 
+    @property
+    def backlog(self) -> int:
+        return len(self._due)
+
     def step(self, step: Callable[[], Coroutine[Any, Any, None]]) -> None:
         self._due.append(step)
         if self._stepping < MAX_STEPPING:

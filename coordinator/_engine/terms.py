@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 MAX_TERMS = 100
 MAX_WRITING = 200
-DELAY = 0.025
-"""Writes wait this long, so as not to compete with the change of leader that they record."""
+DELAY, MAX_DELAYS = 0.025, 200
+"""Writes wait a little, and longer in a rush, so as not to slow the changes that they record."""
 
 
 class TermLog:
@@ -44,7 +44,10 @@ class TermLog:
             await asyncio.shield(self._writer)
 
     async def _write_all(self) -> None:
-        await asyncio.sleep(DELAY)
+        for _ in range(MAX_DELAYS):
+            await asyncio.sleep(DELAY)
+            if not self._engine.election_steps.backlog:
+                break
         while self._unwritten:
             names = [name for name, _ in zip(self._unwritten, range(MAX_WRITING), strict=False)]
             await asyncio.gather(*(self._write(n, self._unwritten.pop(n)) for n in names))
