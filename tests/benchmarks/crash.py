@@ -14,13 +14,14 @@ PERIOD = TTL / 3
 def run(bench):
     what = "kill -9 to successor leading"
     for store in bench.stores:
-        count = bench.size(8, 2)
+        # etcd sweeps for expired leases every 500 ms, which is noise of more than the target.
+        count = bench.size(32 if store == "etcd" else 8, 2)
         peers = {peer: _expiries(bench, store, peer, count) for peer in PEERS[store]}
         best = min(peers.items(), key=lambda peer: statistics.median(peer[1]))
         ours = _expiries(bench, store, "ours", count)
         for peer in peers.items():
             bench.record(what, ours, "ms", store=store, peer=peer, at_most=1.05)
-        fast = [_fast(bench, store) for _ in range(count)]
+        fast = [_fast(bench, store) for _ in range(bench.size(8, 2))]
         bench.record(f"{what}, fast_failover", fast, "ms", store=store, peer=best, at_most=1 / 50)
 
 

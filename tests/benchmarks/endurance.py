@@ -25,7 +25,7 @@ def run(bench):
         results = list(pool.map(lambda fleet: _endure(*fleet, duration), fleets))
     for store, samples in zip(bench.stores, results, strict=True):
         record = partial(bench.record, store=store)
-        record(f"Failovers in {duration / 60:.3g} min", len(samples), "")
+        record(f"Failovers in {duration / 60:.3g} min", len(samples) - 1, "")
         # The first quarter is left out: pools, caches and bounded histories are filling.
         quarter = max(1, len(samples) // 4)
         early, late = samples[quarter : 2 * quarter], samples[-quarter:]
