@@ -7,9 +7,10 @@ that does not wait for its disk leaves only our own overhead to be seen, so both
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
 from functools import cache, partial
 
-from sqlalchemy import create_engine, text
+from sqlalchemy import NullPool, create_engine, text
 
 from coordinator import Coordinator
 from coordinator._lab import Postgres
@@ -33,14 +34,33 @@ TABLES = """
 def run(bench):
     for fsync in ("on", "off"):
         with Postgres(settings={"fsync": fsync}) as server:
-            url = server.database_url().replace("postgresql:", "postgresql+psycopg:")
+            url = database(server, "bench")
             engine = create_engine(url)
-            with engine.begin() as tx:
-                tx.exec_driver_sql(TABLES)
             store = f"postgresql, fsync {fsync}"
             transactions(bench, engine, store)
-            queues(bench, engine, url, store, deep=fsync == "off")
+            with ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn")) as pool:
+                queues(bench, pool, url, store)
+                if fsync == "off":
+                    depths(bench, pool, server, store)
             engine.dispose()
+
+
+def database(server, name):
+    """The URL of a new database that has the tables."""
+
+    def url(name):
+        return server.database_url(name).replace("postgresql:", "postgresql+psycopg:")
+
+    execute(url("postgres"), f"CREATE DATABASE {name}")
+    execute(url(name), TABLES)
+    with closing(SqlQueue(url(name), "jobs")) as queue:
+        queue.receive()
+    return url(name)
+
+
+def execute(url, script):
+    with create_engine(url, poolclass=NullPool, isolation_level="AUTOCOMMIT").connect() as conn:
+        conn.exec_driver_sql(script)
 
 
 def one_update(tx, worker):
@@ -105,44 +125,51 @@ def bare_worker(url, count):
             tx.execute(LOG, {"note": tx.execute(TAKE).scalar_one()})
 
 
-def queues(bench, engine, url, store, *, deep):
+def add_messages(url, count):
+    execute(
+        url,
+        "INSERT INTO coordinator_message (queue, body, sent_at, visible_at) "
+        f"""SELECT 'jobs', '"work"', ms, ms FROM generate_series(1, {count}), """
+        "floor(extract(epoch FROM now()) * 1000) AS ms",
+    )
+
+
+def drain(pool, worker, url, count):
+    """Messages a second, while each worker takes `count` of them."""
+    began = time.perf_counter()
+    list(pool.map(worker, [url] * WORKERS, [count] * WORKERS))
+    return WORKERS * count / (time.perf_counter() - began)
+
+
+def queues(bench, pool, url, store):
     count = bench.size(150, 10)
-    SqlQueue(engine, "jobs").receive()
+    add_messages(url, 10_000)
+    execute(url, "INSERT INTO job (body) SELECT 'work' FROM generate_series(1, 10000); ANALYZE job")
+    turns = [
+        (drain(pool, our_worker, url, count), drain(pool, bare_worker, url, count))
+        for _ in range(bench.size(10, 3))
+    ]
+    ours, bare = zip(*turns[2:], strict=True)
+    peer = ("plain SKIP LOCKED loop", bare)
+    bench.record("Queue, four workers", ours, "messages/s", store=store, peer=peer, at_least=0.7)
 
-    def fill(waiting):
-        with engine.begin() as tx:
-            tx.exec_driver_sql(
-                "TRUNCATE job, coordinator_message;"
-                f"INSERT INTO job (body) SELECT 'work' FROM generate_series(1, {waiting});"
-                "INSERT INTO coordinator_message (queue, body, sent_at, visible_at) "
-                f"""SELECT 'jobs', '"work"', n, n FROM generate_series(1, {waiting}) AS n;"""
-                "ANALYZE job"
-            )
 
-    with ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn")) as pool:
-
-        def rate(worker):
-            began = time.perf_counter()
-            list(pool.map(worker, [url] * WORKERS, [count] * WORKERS))
-            return WORKERS * count / (time.perf_counter() - began)
-
-        fill(10_000)
-        turns = [(rate(our_worker), rate(bare_worker)) for _ in range(bench.size(10, 3))]
-        ours, bare = zip(*turns[2:], strict=True)
-        peer = ("plain SKIP LOCKED loop", bare)
-        bench.record(
-            "Queue, four workers", ours, "messages/s", store=store, peer=peer, at_least=0.7
-        )
-        if deep:
-            rates = {10_000: [], 100_000: []}
-            for waiting in [*rates] * bench.size(3, 1):
-                fill(waiting)
-                rates[waiting] += [rate(our_worker) for _ in range(3)]
-            bench.record(
-                "Queue, 100,000 waiting",
-                rates[100_000],
-                "messages/s",
-                store=store,
-                peer=("10,000 waiting", rates[10_000]),
-                at_least=0.9,  # No slower, within the noise between two runs of the same thing.
-            )
+def depths(bench, pool, server, store):
+    """Each depth has a database of its own, so that they can take short turns."""
+    count = bench.size(50, 10)
+    urls = {waiting: database(server, f"waiting_{waiting}") for waiting in (10_000, 100_000)}
+    rates = {waiting: [] for waiting in urls}
+    for waiting, url in urls.items():
+        add_messages(url, waiting)
+    for _ in range(bench.size(40, 3)):
+        for waiting, url in urls.items():
+            rates[waiting].append(drain(pool, our_worker, url, count))
+            add_messages(url, WORKERS * count)
+    bench.record(
+        "Queue, 100,000 waiting",
+        rates[100_000][2:],
+        "messages/s",
+        store=store,
+        peer=("10,000 waiting", rates[10_000][2:]),
+        at_least=0.9,  # No slower, within the noise between two runs of the same thing.
+    )
