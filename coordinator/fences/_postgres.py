@@ -15,7 +15,8 @@ from coordinator.fences._link import TABLES, Link, Right, reason
 from coordinator.fences._wire import send, still_open
 
 STALE, DENIED, LOCK_TIMEOUT = "CF001", "42501", "55P03"
-CLASHES = ("40001", "40P01", LOCK_TIMEOUT)
+NOT_SERIALIZED, SERIALIZE_TRIES = "40001", 20
+CLASHES = (NOT_SERIALIZED, "40P01", LOCK_TIMEOUT)
 DUPLICATES = ("23505", "42P07", "42710", "42723")
 _MISUSES = {"25P02": "a database error was swallowed", "34000": "the driver ended the transaction"}
 
@@ -53,6 +54,20 @@ class PostgresLink(Link):
     dialect = "postgresql"
     now = "CAST(floor(date_part('epoch', statement_timestamp()) * 1000) AS bigint)"
     skip_locked = "FOR UPDATE SKIP LOCKED"
+
+    def execute(self, conn: Connection, sql: str, /, **params: Any) -> Any:
+        # Where the server's default is above READ COMMITTED, even a lone statement can fail to
+        # serialize. Nothing else is lost with it, so it can be sent again.
+        for _ in range(SERIALIZE_TRIES):
+            try:
+                return super().execute(conn, sql, **params)
+            except exc.DBAPIError as error:
+                if sqlstate(error) != NOT_SERIALIZED:
+                    raise
+                driver: Any = conn.connection.dbapi_connection
+                if not driver.autocommit:
+                    raise
+        return super().execute(conn, sql, **params)
 
     def begin(self, conn: Guarded, right: Right) -> bool:
         driver: Any = conn.connection.dbapi_connection

@@ -21,6 +21,10 @@ def three():
 
 @pytest.fixture
 def ensemble(three):
+    # A member that is thawed says that it serves, until it finds that it has been left behind.
+    for member in three.members:
+        if member.frozen:
+            member.kill()
     three.start()
     return three
 
