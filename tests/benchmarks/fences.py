@@ -1,7 +1,7 @@
 """What the fence and the queue cost, beside the same work in bare SQL.
 
-Both sides use SQLAlchemy and psycopg, and take turns so that they meet the same load. A server
-that does not wait for its disk leaves only our own overhead to be seen, so both kinds are run.
+Both sides use SQLAlchemy and psycopg, and take short turns so that they meet the same load. A
+server that does not wait for its disk leaves only our own overhead to be seen, so both are run.
 """
 
 import multiprocessing
@@ -75,7 +75,7 @@ def transfer(tx, worker):
 
 def transactions(bench, engine, store):
     fence = SqlFence(engine)
-    count = bench.size(200, 20)
+    count = bench.size(40, 20)
 
     def rate(begin, work, threads):
         def loop(worker):
@@ -83,12 +83,12 @@ def transactions(bench, engine, store):
                 with begin() as tx:
                     work(tx, worker)
 
-        with ThreadPoolExecutor(threads) as pool:
-            began = time.perf_counter()
-            list(pool.map(loop, range(threads)))
-            return count / (time.perf_counter() - began)
+        began = time.perf_counter()
+        list(pool.map(loop, range(threads)))
+        return count / (time.perf_counter() - began)
 
-    with Coordinator(f"memory://{bench.namespace()}", ttl=60) as co:
+    co = Coordinator(f"memory://{bench.namespace()}", ttl=60)
+    with co, ThreadPoolExecutor(WORKERS) as pool:
         fenced = partial(fence.transaction, co.election("bench", fences=[fence]).wait(30))
         for what, work, threads in (
             ("a transfer", transfer, 1),
@@ -97,7 +97,7 @@ def transactions(bench, engine, store):
         ):
             turns = [
                 (rate(fenced, work, threads), rate(engine.begin, work, threads))
-                for _ in range(bench.size(12, 2))
+                for _ in range(bench.size(120, 2))
             ]
             ours, bare = zip(*turns[1:], strict=True)
             what = f"Fenced transactions: {what}"
@@ -142,12 +142,12 @@ def drain(pool, worker, url, count):
 
 
 def queues(bench, pool, url, store):
-    count = bench.size(150, 10)
+    count = bench.size(75, 10)
     add_messages(url, 10_000)
     execute(url, "INSERT INTO job (body) SELECT 'work' FROM generate_series(1, 10000); ANALYZE job")
     turns = [
         (drain(pool, our_worker, url, count), drain(pool, bare_worker, url, count))
-        for _ in range(bench.size(10, 3))
+        for _ in range(bench.size(30, 3))
     ]
     ours, bare = zip(*turns[2:], strict=True)
     peer = ("plain SKIP LOCKED loop", bare)
