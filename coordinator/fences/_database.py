@@ -56,8 +56,9 @@ class Database:
             )
 
     def link(self) -> Link:
-        self.require(aio=False)
-        self._leave_parent()
+        if not self.blocking or self._pid != os.getpid():
+            self.require(aio=False)
+            self._leave_parent()
         return self._links[None]
 
     async def alink(self) -> Link:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NoReturn
 
 from sqlalchemy import Connection, Engine, TextClause
@@ -29,21 +30,23 @@ _BODY = re.compile(
     re.DOTALL | re.IGNORECASE,
 )
 
+_WATCHING = attrgetter("watching")
 _open: ContextVar[tuple["Guarded", ...]] = ContextVar("coordinator_transactions", default=())
 
 
 class Guarded(Connection):
+    watching = False
+    broken: str | None = None
+    """What the user's code did that keeps this transaction from committing."""
+    intact: Callable[[], bool]
+    """Whether the driver is still in the transaction, which can end behind SQLAlchemy."""
+    receipt: Any
+    """What the database can be asked about, should the reply to COMMIT be lost."""
+
     def __init__(self, engine: Engine, identity: object) -> None:
         self.identity = identity
         self.pid = os.getpid()
-        self.watching = False
-        self.broken: str | None = None
-        """What the user's code did that keeps this transaction from committing."""
-        self.intact: Callable[[], bool] = lambda: True
-        """Whether the driver is still in the transaction, which can end behind SQLAlchemy."""
-        self.receipt: Any = None
-        """What the database can be asked about, should the reply to COMMIT be lost."""
-        super().__init__(engine)
+        Connection.__init__(self, engine)
 
     def watch(self) -> None:
         """Hand the connection to the user's code."""
@@ -54,7 +57,7 @@ class Guarded(Connection):
         pooled.close = self.close
         self._pooled = pooled
         self.watching = True
-        _open.set((*(conn for conn in _open.get() if conn.watching), self))
+        _open.set((*filter(_WATCHING, _open.get()), self))
 
     def unwatch(self) -> None:
         self.watching = False
@@ -63,11 +66,14 @@ class Guarded(Connection):
     def close(self) -> None:
         if self.watching:
             self.refuse("close() was called")
-        super().close()
+        self._root = None  # It refers to us, and a cycle would be left to the garbage collector.
+        Connection.close(self)
 
-    def execute(self, statement: Any, *args: Any, **named: Any) -> Any:
+    def execute(
+        self, statement: Any, parameters: Any = None, *, execution_options: Any = None
+    ) -> Any:
         self._screen(statement)
-        return super().execute(statement, *args, **named)
+        return Connection.execute(self, statement, parameters, execution_options=execution_options)
 
     def scalar(self, statement: Any, *args: Any, **named: Any) -> Any:
         self._screen(statement)

@@ -15,7 +15,7 @@ def term_of(holder: object, fence: object) -> TermState:
         raise NotLeader("a fence was given no term: `election.term` is None unless this node leads")
     if not isinstance(term, TermState):
         raise ConfigError(f"a fence takes a term or a run, not {type(holder).__name__}")
-    if not any(fence is registered for registered in term.fences):
+    if id(fence) not in map(id, term.fences):
         name = term.stamp.election
         raise ConfigError(
             f"{fence!r} is not a fence of election {name!r}, so no successor would raise it: "

@@ -10,7 +10,16 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, ClassVar
 
-from sqlalchemy import Connection, Engine, TextClause, exc, text
+from sqlalchemy import (
+    Connection,
+    Dialect,
+    Engine,
+    Pool,
+    PoolProxiedConnection,
+    TextClause,
+    exc,
+    text,
+)
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 from sqlalchemy.util import await_only
 
@@ -33,7 +42,7 @@ class Right(ABC):
     holds: ClassVar[str]
     """A query that finds a row only while the right is held."""
     enter: str
-    """For PostgreSQL: a call that locks the right and returns the xid, or raises CF001."""
+    """For PostgreSQL: a statement that locks the right and returns the xid, or raises CF001."""
 
     @abstractmethod
     def check(self) -> None:
@@ -123,11 +132,7 @@ class Link(ABC):
             self.engine.connect().close()
         pool = self.engine.pool.recreate()
         try:
-            try:
-                raw = pool.connect()
-            except self.engine.dialect.loaded_dbapi.Error as error:
-                raise exc.OperationalError(None, None, error) from None
-            with Connection(self.engine, raw) as conn:
+            with Connection(self.engine, checkout(pool, self.engine.dialect)) as conn:
                 yield conn
         finally:
             pool.dispose()
@@ -188,6 +193,13 @@ class Link(ABC):
             f"{getattr(function, '__name__', 'the function')} returned an awaitable to sync code, "
             "so its work was not done: declare it with `async def`, and call it from asyncio"
         )
+
+
+def checkout(pool: Pool, dialect: Dialect) -> PoolProxiedConnection:
+    try:
+        return pool.connect()
+    except dialect.loaded_dbapi.Error as error:
+        raise exc.OperationalError(None, None, error) from None
 
 
 def reason(error: BaseException) -> str:

@@ -1,18 +1,21 @@
 """Fencing on PostgreSQL. The locks themselves are taken by the functions in ddl/postgresql/."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection, exc
 
 from coordinator._errors import ConfigError, Unavailable
 from coordinator._model import Stamp
 from coordinator.fences._guard import Guarded, misuse
-from coordinator.fences._link import TABLES, Link, Right, reason
-from coordinator.fences._wire import send, still_open
+from coordinator.fences._link import FAILURES, TABLES, Link, Right, checkout, reason
+from coordinator.fences._wire import Libpq, Wire, wire_of
+
+T = TypeVar("T")
 
 STALE, DENIED, LOCK_TIMEOUT = "CF001", "42501", "55P03"
 NOT_SERIALIZED, SERIALIZE_TRIES = "40001", 20
@@ -50,79 +53,103 @@ def sqlstate(error: BaseException | None) -> str | None:
     return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
 
 
+def _until_serialized(statement: Callable[[], T]) -> T:
+    """Where the server's default is above READ COMMITTED, even a lone statement can fail to
+    serialize. Nothing else is lost with it, so it can be sent again.
+    """
+    for _ in range(SERIALIZE_TRIES):
+        try:
+            return statement()
+        except exc.DBAPIError as error:
+            if sqlstate(error) != NOT_SERIALIZED:
+                raise
+    return statement()
+
+
 class PostgresLink(Link):
     dialect = "postgresql"
     now = "CAST(floor(date_part('epoch', statement_timestamp()) * 1000) AS bigint)"
     skip_locked = "FOR UPDATE SKIP LOCKED"
 
     def execute(self, conn: Connection, sql: str, /, **params: Any) -> Any:
-        # Where the server's default is above READ COMMITTED, even a lone statement can fail to
-        # serialize. Nothing else is lost with it, so it can be sent again.
-        for _ in range(SERIALIZE_TRIES):
+        driver: Any = conn.connection.dbapi_connection
+        statement = partial(super().execute, conn, sql, **params)
+        return _until_serialized(statement) if driver.autocommit else statement()
+
+    def ask(self, sql: str) -> str | None:
+        """Commit one statement that gives one text."""
+        try:
+            return _until_serialized(partial(self._ask, sql))
+        except FAILURES as error:
+            raise self.explain(error) from error
+
+    def _ask(self, sql: str) -> str | None:
+        engine, pooled = self.engine, checkout(self.engine.pool, self.engine.dialect)
+        wire = wire_of(pooled, engine.dialect)
+        # A Connection costs a quarter of the client's time. It is made only if somebody needs it.
+        if isinstance(wire, Libpq) and not (wire.still_open() or engine.dispatch.engine_connect):
             try:
-                return super().execute(conn, sql, **params)
-            except exc.DBAPIError as error:
-                if sqlstate(error) != NOT_SERIALIZED:
-                    raise
-                driver: Any = conn.connection.dbapi_connection
-                if not driver.autocommit:
-                    raise
-        return super().execute(conn, sql, **params)
+                value = wire.exchange(sql)
+            except BaseException as error:
+                with Connection(engine, pooled) as conn:
+                    wire.fail(conn, error)
+            pooled.close()
+            return value
+        with Connection(engine, pooled) as conn, self.atomic(conn, write=True):
+            return wire.send(conn, [sql])
 
     def begin(self, conn: Guarded, right: Right) -> bool:
-        driver: Any = conn.connection.dbapi_connection
-        if driver.autocommit:
-            conn.info["coordinator_autocommit"] = True
+        wire = wire_of(conn.connection, conn.dialect)
+        if wire.dbapi.autocommit:
+            wire.suspended_autocommit = True
             level = conn.default_isolation_level
             usable = level if level and level != "AUTOCOMMIT" else "READ COMMITTED"
-            conn.dialect.set_isolation_level(driver, usable)
-        conn.begin()
+            conn.dialect.set_isolation_level(wire.dbapi, usable)
         try:
-            row = send(conn, [f"SELECT {right.enter}", _SEAL], begin=True)
+            xid = wire.begin(conn, [right.enter, _SEAL])
         except exc.DBAPIError as error:
             if sqlstate(error) == STALE:
                 return False
             raise
-        conn.intact = still_open(conn)
-        info = conn.info
-        if "coordinator_epoch" not in info:
-            info["coordinator_epoch"] = self.execute(conn, _EPOCH).scalar()
-        conn.receipt = row and row[0], info["coordinator_epoch"]
+        if wire.epoch is None:
+            wire.epoch = self.execute(conn, _EPOCH).scalar()
+        conn.intact = wire.still_open
+        conn.receipt = wire, xid
         return True
 
     def commit(self, conn: Guarded, right: Right) -> None:
+        wire, _ = conn.receipt
         try:
             last = right.leave(self, conn)
-            send(conn, [_UNSEAL, last] if last else [_UNSEAL], commit=True)
-            conn.commit()
+            wire.commit(conn, [_UNSEAL, last] if last else [_UNSEAL])
         except exc.DBAPIError as error:
             if (state := sqlstate(error)) == STALE:
                 raise right.refused() from None
             if state in _MISUSES:
                 raise misuse(_MISUSES[state]) from None
             raise
-        self._restore(conn)
+        self._restore(wire)
 
     def rollback(self, conn: Connection) -> None:
         # SQLAlchemy sends nothing for a transaction that it believes to be over.
         conn.rollback()
         conn.connection.rollback()
-        self._restore(conn)
+        self._restore(wire_of(conn.connection, conn.dialect))
 
-    def _restore(self, conn: Connection) -> None:
-        if conn.info.pop("coordinator_autocommit", False):
-            driver: Any = conn.connection.dbapi_connection
-            conn.dialect.set_isolation_level(driver, "AUTOCOMMIT")
+    def _restore(self, wire: Wire) -> None:
+        if wire.suspended_autocommit:
+            wire.suspended_autocommit = False
+            self.engine.dialect.set_isolation_level(wire.dbapi, "AUTOCOMMIT")
 
     def landed(self, conn: Guarded) -> bool | None:
-        xid, epoch = conn.receipt
+        wire, xid = conn.receipt
         deadline = time.monotonic() + SETTLE
         while time.monotonic() < deadline:
             with suppress(Unavailable, ConfigError), self.alone(spare=True) as other:
                 status = self.execute(other, f"SELECT pg_xact_status({_XID})", xid=xid).scalar()
                 if status == "aborted":
                     return False
-                if self.execute(other, _EPOCH).scalar() != epoch:
+                if self.execute(other, _EPOCH).scalar() != wire.epoch:
                     return None
                 if status == "committed":
                     return True

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from dataclasses import asdict
 from functools import lru_cache, partial
 from logging import WARNING
 from typing import Any, TypeAlias, overload
@@ -37,7 +36,8 @@ class TermRight(Right):
 
     def __init__(self, fence: "SqlFence", term: TermState, run: RunState | None = None) -> None:
         self._fence, self._term, self._run = fence, term, run
-        self.params, self.enter = _presenting(term.stamp)
+        stamp = term.stamp
+        self.params, self.enter = _present(stamp.namespace, stamp.election, stamp.token, stamp.term)
 
     def check(self) -> None:
         self._term.check()
@@ -49,9 +49,10 @@ class TermRight(Right):
 
 
 @lru_cache(maxsize=4096)
-def _presenting(stamp: Stamp) -> tuple[Mapping[str, Any], str]:
-    place = f"{literal(stamp.namespace)}, {literal(stamp.election)}"
-    return asdict(stamp), f"coordinator_enter({place}, {stamp.token:d}, {literal(stamp.term)})"
+def _present(namespace: str, election: str, token: int, term: str) -> tuple[Mapping[str, Any], str]:
+    params = {"namespace": namespace, "election": election, "token": token, "term": term}
+    place = f"{literal(namespace)}, {literal(election)}"
+    return params, f"SELECT coordinator_enter({place}, {token:d}, {literal(term)})"
 
 
 class SqlFence:

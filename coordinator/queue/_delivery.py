@@ -14,7 +14,7 @@ from coordinator._steps import StepRefused, Steps
 from coordinator.fences._guard import enclosing
 from coordinator.fences._ledger import RUN, SqlLedger
 from coordinator.fences._link import Link, Right
-from coordinator.fences._transaction import fenced
+from coordinator.fences._transaction import Fenced
 
 if TYPE_CHECKING:
     from coordinator.queue._table import QueueTable
@@ -47,7 +47,7 @@ class Delivery:
 
     def delete(self, link: Link) -> None:
         if not self.deleted:
-            with fenced(link, Finishing(self)):
+            with Fenced(link, Finishing(self)):
                 pass
 
     def extend(self, link: Link, seconds: float) -> None:
@@ -94,7 +94,7 @@ class Holding(Right):
     def __init__(self, delivery: Delivery) -> None:
         self.delivery = delivery
         self.params = {"id": delivery.id, "token": delivery.token}
-        self.enter = f"coordinator_enter_message({delivery.id:d}, {delivery.token:d})"
+        self.enter = f"SELECT coordinator_enter_message({delivery.id:d}, {delivery.token:d})"
 
     def check(self) -> None:
         if self.delivery.deleted:
@@ -115,7 +115,7 @@ class Holding(Right):
 
     def _leave(self, *, finished: bool) -> str:
         delivery = self.delivery
-        return f"SELECT coordinator_leave_message({delivery.id:d}, {delivery.token:d}, {finished})"
+        return f"CALL coordinator_leave_message({delivery.id:d}, {delivery.token:d}, {finished})"
 
 
 class Finishing(Holding):

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Awaitable, Callable
-from functools import cached_property
 from typing import Any
 
 from sqlalchemy import Connection
@@ -17,11 +16,14 @@ from coordinator.queue._delivery import Delivery, Finishing
 from coordinator.queue._handling import handle
 from coordinator.queue._table import DeadLetter, QueueTable
 
+_UNREAD = object()
+
 
 class _Message:
     def __init__(self, delivery: Delivery) -> None:
         self._delivery = delivery
         self._database = delivery.table.database
+        self._body = _UNREAD
 
     def __repr__(self) -> str:
         return f"<{self._delivery}, attempt {self.attempt}>"
@@ -40,9 +42,11 @@ class _Message:
         """Counts from 1."""
         return self._delivery.attempt
 
-    @cached_property
+    @property
     def body(self) -> Any:
-        return json.loads(self._delivery.body)
+        if self._body is _UNREAD:
+            self._body = json.loads(self._delivery.body)
+        return self._body
 
     def transaction(self) -> Transaction:
         """Commit the block's writes and the message's deletion together, or neither.
@@ -149,7 +153,7 @@ class SqlQueue(_Queue):
 
     def receive(self, wait: Duration = 0) -> Message | None:
         """The message that has been visible longest, or None if none comes within `wait`."""
-        delivery = self._database.run(self._table.receive, wait)
+        delivery = self._table.receive(self._database.link(), wait)
         return Message(delivery) if delivery else None
 
     def handle(self, handler: Callable[[Message], object], wait: Duration = 0) -> bool:

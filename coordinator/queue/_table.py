@@ -2,25 +2,25 @@
 
 import json
 import logging
-import secrets
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 from weakref import WeakSet
 
-from sqlalchemy import Connection, exc
+from sqlalchemy import Connection
 
 from coordinator._errors import ConfigError
 from coordinator._model import Duration, check_name, seconds, to_datetime, to_json
 from coordinator.fences._database import Database, Source
 from coordinator.fences._engines import file_of
-from coordinator.fences._ledger import CLASH_TRIES, RUN, SqlLedger, check_label
+from coordinator.fences._ledger import RUN, SqlLedger, check_label
 from coordinator.fences._link import Link
 from coordinator.fences._postgres import PostgresLink
-from coordinator.fences._transaction import fenced
-from coordinator.fences._wire import literal, send
+from coordinator.fences._transaction import Fenced
+from coordinator.fences._wire import literal
 from coordinator.queue._delivery import HELD, Delivery, Holding, report, steps_of
 
 KEY_RETENTION_MS = 7 * 86_400_000
@@ -28,7 +28,10 @@ MAX_ATTEMPTS = 1000
 MAX_LISTED = 10_000
 PRUNE_BATCH, PRUNE_EVERY = 1000, 60.0
 FIRST_POLL, SLOWEST_POLL = 0.01, 0.25
+REWIND_EVERY = 0.1
+"""Seconds at most that later messages overtake one whose send committed late."""
 
+_decode = json.JSONDecoder().raw_decode
 _COLUMNS = "id, key, body, sent_at, attempt, error"
 _INSERT = """
     INSERT INTO coordinator_message (queue, key, body, sent_at, visible_at)
@@ -81,7 +84,8 @@ class QueueTable:
         self.attempts = _count(attempts, "attempts", MAX_ATTEMPTS)
         self.database = Database(source)
         self._same_database: WeakSet[object] = WeakSet()
-        self._next_prune = 0.0
+        self._next_prune = self._next_rewind = 0.0
+        self._place: str | None = None
 
     def send(self, link: Link, body: Any, key: str | None) -> bool:
         params = self._outgoing(body, key)
@@ -141,30 +145,47 @@ class QueueTable:
                 return None
 
     def _take(self, link: Link) -> Delivery | None:
+        if time.monotonic() >= self._next_prune:
+            self._prune_keys(link)
         token, ms = _new_token(), round(self.visibility * 1000)
-        with link.alone() as conn:
-            if time.monotonic() >= self._next_prune:
-                _despite_clashes(link, lambda: self._prune_keys(link, conn))
-            if link.dialect == "sqlite":
-                row = link.execute(
-                    conn, _RECEIVE_SQLITE, queue=self.name, token=token, ms=ms
-                ).first()
-            else:
-                call = f"coordinator_receive({literal(self.name)}, {token:d}, {ms:d})"
-                row = _despite_clashes(link, lambda: send(conn, [f"SELECT {_COLUMNS} FROM {call}"]))
-            if not row:
-                return None
-            id, key, body, sent_at, attempt, error = row
-            again = int(attempt) > 1 or error is not None  # One that was resent keeps an error.
-            # An earlier holder can commit nothing now, but it may be frozen on rows that we need.
-            if again and isinstance(link, PostgresLink):
-                link.evict(conn, _EVICT, id=int(id), token=token)
-        return Delivery(self, int(id), token, key, body, int(sent_at), int(attempt), again)
+        row: Sequence[Any] | None
+        if isinstance(link, PostgresLink):
+            row = self._take_postgresql(link, token, ms)
+        else:
+            with link.alone() as conn:
+                params = {"queue": self.name, "token": token, "ms": ms}
+                row = link.execute(conn, _RECEIVE_SQLITE, **params).first()
+        if not row:
+            return None
+        id, key, body, sent_at, attempt, error = row
+        again = attempt > 1 or error is not None  # One that was resent keeps an error.
+        # An earlier holder can commit nothing now, but it may be frozen on rows that we need.
+        if again and isinstance(link, PostgresLink):
+            with link.alone() as conn:
+                link.evict(conn, _EVICT, id=id, token=token)
+        return Delivery(self, id, token, key, body, sent_at, attempt, again)
 
-    def _prune_keys(self, link: Link, conn: Connection) -> None:
+    def _take_postgresql(self, link: PostgresLink, token: int, ms: int) -> Sequence[Any] | None:
+        """Until a vacuum, the head of the index is all deleted messages. So a busy receiver goes
+        on from its last one, and looks from the start now and then, and before it finds nothing.
+        """
+        if (now := time.monotonic()) >= self._next_rewind:
+            self._place, self._next_rewind = None, now + REWIND_EVERY
+        call = f"SELECT coordinator_receive({literal(self.name)}, {token:d}, {ms:d}, "
+        place = self._place
+        found = (place and link.ask(f"{call}{place})")) or link.ask(f"{call}-1, 0)")
+        if not found:
+            self._place = None
+            return None
+        visible_at, id, key, body, sent_at, attempt, error = _decode(found)[0]
+        self._place = f"{visible_at:d}, {id:d}"
+        return id, key, body, sent_at, attempt + 1, error
+
+    def _prune_keys(self, link: Link) -> None:
         params = {"queue": self.name, "retention": KEY_RETENTION_MS, "batch": PRUNE_BATCH}
-        if link.execute(conn, _PRUNE_KEYS, **params).rowcount < PRUNE_BATCH:
-            self._next_prune = time.monotonic() + PRUNE_EVERY
+        with link.alone() as conn:
+            if link.execute(conn, _PRUNE_KEYS, **params).rowcount < PRUNE_BATCH:
+                self._next_prune = time.monotonic() + PRUNE_EVERY
 
     def note(self, link: Link, delivery: Delivery, error: str) -> None:
         with link.alone() as conn:
@@ -237,7 +258,7 @@ class QueueTable:
             return False
         right = Holding(delivery)
         place = steps_of(self.name, delivery.id, delivery.sent_at)
-        with fenced(link, right) as conn:
+        with Fenced(link, right) as conn:
             for statement in (
                 f"UPDATE coordinator_run SET aborted = false WHERE {RUN}",
                 f"DELETE FROM coordinator_step WHERE {RUN} AND undone",
@@ -254,19 +275,8 @@ class QueueTable:
         return delivery is not None
 
 
-def _despite_clashes(link: Link, work: Callable[[], Any]) -> Any:
-    """On a server whose default is above READ COMMITTED, SKIP LOCKED does not avoid them all."""
-    for _ in range(CLASH_TRIES):
-        try:
-            return work()
-        except exc.DBAPIError as error:
-            if not link.passing(error):
-                raise
-    return work()
-
-
 def _new_token() -> int:
-    return secrets.randbits(62) + 1
+    return (int.from_bytes(os.urandom(8)) >> 2) + 1
 
 
 def _count(value: int, what: str, most: int) -> int:

@@ -173,6 +173,38 @@ def test_a_write_after_the_driver_rolled_back_is_not_committed_for_a_stale_term(
     assert db.notes() == []
 
 
+@pytest.mark.parametrize(("db", "driver", "options"), ENGINES, indirect=["db"], ids=str)
+def test_an_engines_commit_listener_comes_before_the_commit(db, lead, driver, options):
+    with disposing(create_engine(db.by(driver), **options)) as engine:
+        fence, election, term = lead(engine)
+
+        @event.listens_for(engine, "commit", once=True)
+        def veto(conn):
+            add(conn, "the listener's")
+            raise KeyError
+
+        with pytest.raises(KeyError), fence.transaction(term) as tx:
+            add(tx, "vetoed")
+        with fence.transaction(term) as tx:
+            add(tx, "kept")
+        election.leave()
+    assert db.notes() == ["kept"]
+
+
+@only_postgresql
+def test_a_connection_kept_from_an_earlier_block_cannot_commit_a_later_one(db, lead):
+    with disposing(create_engine(db.by(), pool_size=1)) as engine:
+        fence, _, term = lead(engine)
+        with fence.transaction(term) as tx:
+            kept = tx.connection
+        with pytest.raises(KeyError), fence.transaction(term) as tx:
+            add(tx, "rolled back")
+            with suppress(AttributeError):
+                kept.commit()
+            raise KeyError
+    assert db.notes() == []
+
+
 @pytest.mark.parametrize(
     ("sql", "ends"),
     [

@@ -27,21 +27,27 @@ RETURNS bigint LANGUAGE sql STABLE AS $$
     SELECT hashint8extended(id, 'coordinator_message'::regclass::bigint)
 $$;
 
--- A queue's length changes faster than its statistics, so these functions pin their plans.
-CREATE OR REPLACE FUNCTION coordinator_receive(queue text, token bigint, visibility bigint)
-RETURNS SETOF coordinator_message LANGUAGE plpgsql
+-- Deliver the first due message past a place in the queue, and return its row as it was before.
+-- That is a JSON array, because one value costs the server less than several columns do.
+-- A queue's length changes faster than its statistics, so these routines pin their plans.
+CREATE OR REPLACE FUNCTION coordinator_receive(
+    queue text, token bigint, visibility bigint, after_time bigint, after_id bigint
+) RETURNS text LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_sort = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     now bigint := floor(date_part('epoch', statement_timestamp()) * 1000);
     -- If a crash loses this delivery, its random token is lost too and its holder is refused.
     ignored text := set_config('synchronous_commit', 'off', true);
+    chosen bigint;
+    taken text;
 BEGIN
-    RETURN QUERY
+    SELECT m.id, json_build_array(m.visible_at, m.id, m.key, m.body, m.sent_at, m.attempt, m.error)
+    INTO chosen, taken FROM coordinator_message m
+    WHERE m.queue = $1 AND (m.visible_at, m.id) > (after_time, after_id) AND m.visible_at <= now
+    ORDER BY m.visible_at, m.id LIMIT 1 FOR UPDATE SKIP LOCKED;
     UPDATE coordinator_message m SET visible_at = now + $3, attempt = m.attempt + 1, token = $2
-    WHERE m.id = (
-        SELECT due.id FROM coordinator_message due WHERE due.queue = $1 AND due.visible_at <= now
-        ORDER BY due.visible_at, due.id LIMIT 1 FOR UPDATE SKIP LOCKED
-    ) RETURNING m.*;
+    WHERE m.id = chosen;
+    RETURN taken;
 END $$;
 
 -- The row stays unlocked while a worker works, so that a frozen one cannot keep its message. The
@@ -60,8 +66,8 @@ BEGIN
 END $$;
 
 -- The check that counts. It comes last, and its row lock keeps off a redelivery until COMMIT.
-CREATE OR REPLACE FUNCTION coordinator_leave_message(id bigint, token bigint, finished boolean)
-RETURNS void LANGUAGE plpgsql SET enable_seqscan = off AS $$
+CREATE OR REPLACE PROCEDURE coordinator_leave_message(id bigint, token bigint, finished boolean)
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
     -- For drivers that send COMMIT separately: a worker may freeze between the two.
     ignored text := set_config('idle_in_transaction_session_timeout', '5s', true);
