@@ -56,7 +56,7 @@ class Database:
             )
 
     def link(self) -> Link:
-        if not self.blocking or self._pid != os.getpid():
+        if not self.blocking or self._pid != os.getpid():  # Every transaction comes through here.
             self.require(aio=False)
             self._leave_parent()
         return self._links[None]

@@ -47,6 +47,7 @@ class Guarded(Connection):
         self.identity = identity
         self.pid = os.getpid()
         Connection.__init__(self, engine)
+        self._muted = mute_error_listeners(self)
 
     def watch(self) -> None:
         """Hand the connection to the user's code."""
@@ -56,12 +57,24 @@ class Guarded(Connection):
         pooled.commit = lambda: self.refuse("commit() was called")
         pooled.close = self.close
         self._pooled = pooled
+        if self._muted:
+            self.execution_options(skip_user_error_events=False)
         self.watching = True
         _open.set((*filter(_WATCHING, _open.get()), self))
 
     def unwatch(self) -> None:
         self.watching = False
         del self._pooled.commit, self._pooled.close
+        if self._muted:
+            mute_error_listeners(self)
+
+    def commit_with(self, finish: Callable[[], object]) -> None:
+        """Commit by `finish`, in the driver's place, so that the engine's listeners come first."""
+        self._pooled.commit = finish
+        try:
+            self.commit()
+        finally:
+            del self._pooled.commit  # Whoever keeps the proxy must not commit the pool's next user.
 
     def close(self) -> None:
         if self.watching:
@@ -102,6 +115,16 @@ class Guarded(Connection):
     def refuse(self, what: str) -> NoReturn:
         self.broken = self.broken or what
         raise misuse(self.broken)
+
+
+def mute_error_listeners(conn: Connection) -> bool:
+    """Only the driver's own errors tell what became of our statements, and a `handle_error`
+    listener may replace them. Returns whether there is such a listener.
+    """
+    if not conn.dialect.dispatch.handle_error:
+        return False
+    conn.execution_options(skip_user_error_events=True)
+    return True
 
 
 def misuse(what: str) -> ConfigError:

@@ -13,7 +13,7 @@ from coordinator._model import to_json
 from coordinator._steps import StepRefused, Steps
 from coordinator.fences._database import Database, is_async
 from coordinator.fences._link import Link, Right, reason
-from coordinator.fences._transaction import Fenced
+from coordinator.fences._transaction import fenced
 
 RETENTION_MS = 30 * 86_400_000
 PRUNE_BATCH = 1000
@@ -96,7 +96,7 @@ class SqlLedger:
         for tries_left in reversed(range(CLASH_TRIES)):
             started = False
             try:
-                with Fenced(link, right) as conn:
+                with fenced(link, right) as conn:
                     text = self._claim(link, conn, step, undoable, replaying)
                     if text is None:
                         started = True
@@ -156,7 +156,7 @@ class SqlLedger:
 
     def _abort(self, link: Link) -> list[str]:
         self.tidy(link, self)
-        with Fenced(link, self.right) as conn:
+        with fenced(link, self.right) as conn:
             if link.dialect == "postgresql":  # A step that hangs past its timeout holds the row.
                 link.execute(conn, "SET LOCAL lock_timeout = '10s'")
             self._lock(link, conn, abort=True)
@@ -167,7 +167,7 @@ class SqlLedger:
             return list(self._execute(link, conn, query).scalars())
 
     def _note(self, link: Link, step: str, problem: str) -> None:
-        with Fenced(link, self.right) as conn:
+        with fenced(link, self.right) as conn:
             self._set(link, conn, step, "problem", problem)
 
     def _undo(self, link: Link, step: str, undo: Callable[..., Any]) -> None:
@@ -176,7 +176,7 @@ class SqlLedger:
             f"WHERE {_STEP} AND NOT undone RETURNING value"
         )
         try:
-            with Fenced(link, self.right) as conn:
+            with fenced(link, self.right) as conn:
                 if (text := self._execute(link, conn, mark, step=step).scalar()) is not None:
                     _perform(link, undo, conn, json.loads(text))
         except exc.DBAPIError as error:
@@ -193,7 +193,7 @@ class SqlLedger:
 
     def prune(self, link: Link) -> bool:
         """Drop a batch of the owner's old runs, and say whether there may be more."""
-        with Fenced(link, self.right) as conn:
+        with fenced(link, self.right) as conn:
             old = self._execute(link, conn, _PRUNE, retention=RETENTION_MS, batch=PRUNE_BATCH).all()
             for run, _, _ in old:
                 forget = f"DELETE FROM coordinator_step WHERE {RUN}"

@@ -25,7 +25,7 @@ from sqlalchemy.util import await_only
 
 from coordinator._errors import ConfigError, CoordinatorError, StaleToken, Unavailable
 from coordinator._model import Stamp, printable
-from coordinator.fences._guard import Guarded, enclosing
+from coordinator.fences._guard import Guarded, enclosing, mute_error_listeners
 
 FORMAT = 1
 TABLES = {"base": "coordinator_run", "fence": "coordinator_fence", "queue": "coordinator_message"}
@@ -119,7 +119,8 @@ class Link(ABC):
                 "time: pass its `tx`, or do this after its block"
             )
         try:
-            with self._spare() if spare else self.engine.connect() as conn:  # noqa: SIM117
+            with self._spare() if spare else self.engine.connect() as conn:
+                mute_error_listeners(conn)
                 with self.atomic(conn, write=write):
                     yield conn
         except FAILURES as error:

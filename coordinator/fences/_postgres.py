@@ -11,7 +11,7 @@ from sqlalchemy import Connection, exc
 
 from coordinator._errors import ConfigError, Unavailable
 from coordinator._model import Stamp
-from coordinator.fences._guard import Guarded, misuse
+from coordinator.fences._guard import Guarded, misuse, mute_error_listeners
 from coordinator.fences._link import FAILURES, TABLES, Link, Right, checkout, reason
 from coordinator.fences._wire import Libpq, Wire, wire_of
 
@@ -86,16 +86,18 @@ class PostgresLink(Link):
     def _ask(self, sql: str) -> str | None:
         engine, pooled = self.engine, checkout(self.engine.pool, self.engine.dialect)
         wire = wire_of(pooled, engine.dialect)
-        # A Connection costs a quarter of the client's time. It is made only if somebody needs it.
+        # A Connection is slow to make, and only a listener or an error has a use for one.
         if isinstance(wire, Libpq) and not (wire.still_open() or engine.dispatch.engine_connect):
             try:
                 value = wire.exchange(sql)
             except BaseException as error:
                 with Connection(engine, pooled) as conn:
+                    mute_error_listeners(conn)
                     wire.fail(conn, error)
             pooled.close()
             return value
         with Connection(engine, pooled) as conn, self.atomic(conn, write=True):
+            mute_error_listeners(conn)
             return wire.send(conn, [sql])
 
     def begin(self, conn: Guarded, right: Right) -> bool:
@@ -121,7 +123,7 @@ class PostgresLink(Link):
         wire, _ = conn.receipt
         try:
             last = right.leave(self, conn)
-            wire.commit(conn, [_UNSEAL, last] if last else [_UNSEAL])
+            conn.commit_with(partial(wire.commit, conn, [_UNSEAL, last] if last else [_UNSEAL]))
         except exc.DBAPIError as error:
             if (state := sqlstate(error)) == STALE:
                 raise right.refused() from None
@@ -166,7 +168,15 @@ class PostgresLink(Link):
     @contextmanager
     def atomic(self, conn: Connection, *, write: bool) -> Iterator[None]:
         # With no transaction left open between statements, a frozen process holds no lock.
-        driver: Any = conn.connection.dbapi_connection
+        wire = wire_of(conn.connection, conn.dialect)
+        driver = wire.dbapi
+        if wire.still_open():
+            # One of the engine's listeners has left it open, and our statement would join it.
+            try:
+                driver.commit()
+            except conn.dialect.loaded_dbapi.Error as error:
+                conn.invalidate()
+                raise exc.OperationalError(None, None, error) from None
         before, driver.autocommit = driver.autocommit, True
         try:
             yield

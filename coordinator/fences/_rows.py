@@ -9,7 +9,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from coordinator._errors import ConfigError, Conflict
 from coordinator.fences._link import Link, Right, reason
-from coordinator.fences._transaction import Fenced
+from coordinator.fences._transaction import fenced
 
 MAX_RETRIES = 1000
 
@@ -42,12 +42,12 @@ class VersionedRow:
             )
         for _ in range(retries + 1):
             # No transaction is open while `fn` runs, so it holds no lock however long it takes.
-            with Fenced(link, right) as conn:
+            with fenced(link, right) as conn:
                 row = self._read(conn)
             changes = link.call(fn, row and dict(row))
             self._check(changes, "what the function returns")
             try:
-                with Fenced(link, right) as conn:
+                with fenced(link, right) as conn:
                     written = self._write(link, conn, row, changes)
             except exc.DBAPIError as error:
                 if "ON CONFLICT" in reason(error):

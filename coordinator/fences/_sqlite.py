@@ -30,9 +30,15 @@ class SqliteLink(Link):
         return True
 
     def commit(self, conn: Guarded, right: Right) -> None:
-        self._authorize(conn, None)
-        right.leave(self, conn)
-        self._finish(conn, "COMMIT", conn.commit)
+        driver: Any = conn.connection.dbapi_connection
+
+        def finish() -> None:
+            conn.verify()
+            self._authorize(conn, None)
+            right.leave(self, conn)
+            self._finish(conn, "COMMIT", driver.commit)
+
+        conn.commit_with(finish)
 
     def rollback(self, conn: Connection) -> None:
         self._authorize(conn, None)

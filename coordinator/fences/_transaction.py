@@ -1,7 +1,8 @@
 """A fenced transaction. A block that ends without an exception has committed under its right."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from sqlalchemy import Connection, exc
@@ -18,92 +19,78 @@ _inherited: list[Guarded] = []
 """A parent's open transactions, which collecting in a forked child would roll back."""
 
 
-class Fenced:
-    """One block, on a link that the caller has already."""
-
-    _conn: Guarded | None = None
-
-    def __init__(self, link: Link, right: Right) -> None:
-        self._link, self._right = link, right
-
-    def __enter__(self) -> Connection:
-        link, right = self._link, self._right
-        if self._conn:
-            raise ConfigError("a transaction is entered once: call transaction() for each block")
-        if enclosing(link.identity):
-            raise ConfigError(
-                f"a transaction on '{link.name}' is already open here, and a second could wait "
-                "for it forever: pass `tx` down, and use tx.begin_nested() for a savepoint"
-            )
-        conn = self._conn = _begin(link, right)
-        try:
-            right.check()
-            conn.watch()
-        except BaseException as error:
-            _fail(link, right, conn, error, committing=False)
-            raise
-        return conn
-
-    def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
-        link, right, conn = self._link, self._right, self._conn
-        assert conn
-        conn.unwatch()
-        if raised is not None:
-            _fail(link, right, conn, raised, committing=False)
-            return
-        committing = False
-        try:
-            conn.verify()
-            right.check()
-            if conn.invalidated:
-                raise Unavailable("the connection was lost")
-            committing = True
-            link.commit(conn, right)
-        except BaseException as error:
-            if not _fail(link, right, conn, error, committing=committing):
-                raise
-        else:
-            conn.close()
-        right.committed()
-
-
-class Transaction(Fenced):
+class Transaction:
     """`with` gives a `Connection`, and `async with` an `AsyncConnection`."""
 
+    _block: AbstractContextManager[Connection] | None = None
+
     def __init__(self, database: Database, right: Right) -> None:
-        self._database, self._right = database, right
+        self._database = database
+        self._right = right
 
     def __enter__(self) -> Connection:
-        self._link = self._database.link()
-        return Fenced.__enter__(self)
+        return self._open(self._database.link())
+
+    def __exit__(self, *raised: Any) -> None:
+        assert self._block
+        self._block.__exit__(*raised)
 
     async def __aenter__(self) -> AsyncConnection:
-        self._link = await self._database.alink()
-        tx: AsyncConnection = self._link.face(await greenlet_spawn(Fenced.__enter__, self))
+        link = await self._database.alink()
+        tx: AsyncConnection = link.face(await greenlet_spawn(self._open, link))
         return tx
 
     async def __aexit__(self, *raised: Any) -> None:
         await greenlet_spawn(self.__exit__, *raised)
 
+    def _open(self, link: Link) -> Connection:
+        if self._block:
+            raise ConfigError("a transaction is entered once: call transaction() for each block")
+        self._block = fenced(link, self._right)
+        return self._block.__enter__()
 
-def _fail(
-    link: Link, right: Right, conn: Guarded, error: BaseException, *, committing: bool
-) -> bool:
-    """Roll back, and raise any truer error than `error`. Say whether it committed after all."""
-    if conn.pid != os.getpid():
-        _inherited.append(conn)
-        return False
-    lost = not _abandon(link, conn)
-    if committing and lost and isinstance(error, FAILURES):
-        _settle(link, right, conn, error)
-        return True
-    if lost and isinstance(error, (*_LOSSES, link.engine.dialect.loaded_dbapi.Error)):
-        raise _why(link, right) or _nothing_written(link, error) from error
-    # The clock has only said that the term is over. The database may know of a successor.
-    doubted = type(error) is NotLeader or (committing and link.passing(error))
-    if doubted and isinstance(refusal := _why(link, right), StaleToken):
-        raise refusal from error
-    return False
+
+@contextmanager
+def fenced(link: Link, right: Right) -> Iterator[Connection]:
+    if enclosing(link.identity):
+        raise ConfigError(
+            f"a transaction on '{link.name}' is already open here, and a second could wait for it "
+            "forever: pass `tx` down, and use tx.begin_nested() for a savepoint"
+        )
+    conn = _begin(link, right)
+    committing = False
+    try:
+        right.check()
+        conn.watch()
+        try:
+            yield conn
+        finally:
+            conn.unwatch()
+        conn.verify()
+        right.check()
+        if conn.invalidated:
+            raise Unavailable("the connection was lost")
+        committing = True
+        link.commit(conn, right)
+    except BaseException as error:
+        if conn.pid != os.getpid():
+            _inherited.append(conn)
+            raise
+        lost = not _abandon(link, conn)
+        if committing and lost and isinstance(error, FAILURES):
+            _settle(link, right, conn, error)
+        elif lost and isinstance(error, (*_LOSSES, link.engine.dialect.loaded_dbapi.Error)):
+            raise _why(link, right) or _nothing_written(link, error) from error
+        elif type(error) is NotLeader or (committing and link.passing(error)):
+            # The clock has only said that the term is over. The database may know of a successor.
+            if isinstance(refusal := _why(link, right), StaleToken):
+                raise refusal from error
+            raise
+        else:
+            raise
+    else:
+        conn.close()
+    right.committed()
 
 
 def _begin(link: Link, right: Right, *, again: bool = True) -> Guarded:

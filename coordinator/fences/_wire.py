@@ -6,7 +6,6 @@ With psycopg they ride along with BEGIN and COMMIT instead, straight through lib
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, NoReturn
 
 from sqlalchemy import Connection, Dialect, PoolProxiedConnection, exc
@@ -32,13 +31,13 @@ class Wire:
         self._dialect = dialect
 
     def still_open(self) -> bool:
-        """Whether the server last said that a transaction is open. pg8000 does not tell."""
+        """Whether the server last said that a transaction is open."""
         match self._dialect.driver:
             case "psycopg2":
                 return bool(self._driver.info.transaction_status != _IDLE)
             case "asyncpg":
                 return bool(self._driver.is_closed() or self._driver.is_in_transaction())
-        return True
+        return bool(getattr(self._driver, "_in_transaction", True))  # pg8000
 
     def send(self, conn: Connection, script: Sequence[str]) -> str | None:
         """Run statements, of which at most one gives a value, and return that text."""
@@ -55,9 +54,9 @@ class Wire:
         return self.send(conn, script)
 
     def commit(self, conn: Connection, script: Sequence[str]) -> None:
-        """End the transaction with these statements."""
+        """End the transaction with these statements, on SQLAlchemy's behalf."""
         self.send(conn, script)
-        conn.commit()
+        self.dbapi.commit()
 
 
 class Libpq(Wire):
@@ -85,13 +84,7 @@ class Libpq(Wire):
             self.fail(conn, error)
 
     def commit(self, conn: Connection, script: Sequence[str]) -> None:
-        # In place of the driver's own, so that SQLAlchemy's listeners still come before COMMIT.
-        pooled: Any = conn.connection
-        pooled.commit = partial(self.exchange, ";".join(script) + ";COMMIT")
-        try:
-            conn.commit()
-        finally:
-            del pooled.commit  # Whoever keeps the proxy must not commit the pool's next user.
+        self.exchange(";".join(script) + ";COMMIT")
 
     def exchange(self, sql: str) -> str | None:
         """One round trip. Unless SQLAlchemy is the caller, what it raises must go to `fail`."""

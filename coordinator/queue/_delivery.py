@@ -14,7 +14,7 @@ from coordinator._steps import StepRefused, Steps
 from coordinator.fences._guard import enclosing
 from coordinator.fences._ledger import RUN, SqlLedger
 from coordinator.fences._link import Link, Right
-from coordinator.fences._transaction import Fenced
+from coordinator.fences._transaction import fenced
 
 if TYPE_CHECKING:
     from coordinator.queue._table import QueueTable
@@ -47,7 +47,7 @@ class Delivery:
 
     def delete(self, link: Link) -> None:
         if not self.deleted:
-            with Fenced(link, Finishing(self)):
+            with fenced(link, Finishing(self)):
                 pass
 
     def extend(self, link: Link, seconds: float) -> None:

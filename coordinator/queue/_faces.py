@@ -44,7 +44,7 @@ class _Message:
 
     @property
     def body(self) -> Any:
-        if self._body is _UNREAD:
+        if self._body is _UNREAD:  # On Python 3.11, `cached_property` has all threads share a lock.
             self._body = json.loads(self._delivery.body)
         return self._body
 
@@ -152,7 +152,7 @@ class SqlQueue(_Queue):
         return self._database.run(self._send, body, key, tx)
 
     def receive(self, wait: Duration = 0) -> Message | None:
-        """The message that has been visible longest, or None if none comes within `wait`."""
+        """The next visible message, or None if none comes within `wait`."""
         delivery = self._table.receive(self._database.link(), wait)
         return Message(delivery) if delivery else None
 

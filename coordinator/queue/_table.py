@@ -19,7 +19,7 @@ from coordinator.fences._engines import file_of
 from coordinator.fences._ledger import RUN, SqlLedger, check_label
 from coordinator.fences._link import Link
 from coordinator.fences._postgres import PostgresLink
-from coordinator.fences._transaction import Fenced
+from coordinator.fences._transaction import fenced
 from coordinator.fences._wire import literal
 from coordinator.queue._delivery import HELD, Delivery, Holding, report, steps_of
 
@@ -31,7 +31,8 @@ FIRST_POLL, SLOWEST_POLL = 0.01, 0.25
 REWIND_EVERY = 0.1
 """Seconds at most that later messages overtake one whose send committed late."""
 
-_decode = json.JSONDecoder().raw_decode
+_NOWHERE = ("", 0.0)
+_decode = json.JSONDecoder().raw_decode  # Cheaper than `loads`, and the text is the server's.
 _COLUMNS = "id, key, body, sent_at, attempt, error"
 _INSERT = """
     INSERT INTO coordinator_message (queue, key, body, sent_at, visible_at)
@@ -84,8 +85,8 @@ class QueueTable:
         self.attempts = _count(attempts, "attempts", MAX_ATTEMPTS)
         self.database = Database(source)
         self._same_database: WeakSet[object] = WeakSet()
-        self._next_prune = self._next_rewind = 0.0
-        self._place: str | None = None
+        self._next_prune = 0.0
+        self._place = _NOWHERE
 
     def send(self, link: Link, body: Any, key: str | None) -> bool:
         params = self._outgoing(body, key)
@@ -161,7 +162,7 @@ class QueueTable:
         again = attempt > 1 or error is not None  # One that was resent keeps an error.
         # An earlier holder can commit nothing now, but it may be frozen on rows that we need.
         if again and isinstance(link, PostgresLink):
-            with link.alone() as conn:
+            with link.alone(spare=True) as conn:
                 link.evict(conn, _EVICT, id=id, token=token)
         return Delivery(self, id, token, key, body, sent_at, attempt, again)
 
@@ -169,16 +170,16 @@ class QueueTable:
         """Until a vacuum, the head of the index is all deleted messages. So a busy receiver goes
         on from its last one, and looks from the start now and then, and before it finds nothing.
         """
-        if (now := time.monotonic()) >= self._next_rewind:
-            self._place, self._next_rewind = None, now + REWIND_EVERY
         call = f"SELECT coordinator_receive({literal(self.name)}, {token:d}, {ms:d}, "
-        place = self._place
-        found = (place and link.ask(f"{call}{place})")) or link.ask(f"{call}-1, 0)")
+        now, (place, until) = time.monotonic(), self._place
+        if not (now < until and (found := link.ask(f"{call}{place})"))):
+            found, until = link.ask(f"{call}-1, 0)"), now + REWIND_EVERY
         if not found:
-            self._place = None
+            self._place = _NOWHERE
             return None
         visible_at, id, key, body, sent_at, attempt, error = _decode(found)[0]
-        self._place = f"{visible_at:d}, {id:d}"
+        # A place carries its own expiry, so that a slow receiver cannot undo another's rewind.
+        self._place = f"{visible_at:d}, {id:d}", until
         return id, key, body, sent_at, attempt + 1, error
 
     def _prune_keys(self, link: Link) -> None:
@@ -258,7 +259,7 @@ class QueueTable:
             return False
         right = Holding(delivery)
         place = steps_of(self.name, delivery.id, delivery.sent_at)
-        with Fenced(link, right) as conn:
+        with fenced(link, right) as conn:
             for statement in (
                 f"UPDATE coordinator_run SET aborted = false WHERE {RUN}",
                 f"DELETE FROM coordinator_step WHERE {RUN} AND undone",

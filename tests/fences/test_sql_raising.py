@@ -181,13 +181,18 @@ def test_behind_pgbouncer_in_transaction_mode(db, lead, postgresql, sandbox):
     wait_for(lambda: "process up" in log.read_text())
     unprepared = {"prepare_threshold": None}
     with disposing(create_engine(db.by(port=port), connect_args=unprepared)) as engine:
+        queue = SqlQueue(engine, "jobs")
         fence, _, term = lead(engine)
         with fence.transaction(term) as tx:
             add(tx, "a")
+            queue.send("b", tx=tx)
+        message = queue.receive()
+        with message.transaction() as tx:
+            add(tx, message.body)
         with pytest.raises(StaleToken), fence.transaction(term) as tx:
             add(tx, "stale")
             fence.raise_to(replace(term.stamp, token=term.token + 1, term="next"), 30)
-    assert db.notes() == ["a"]
+    assert db.notes() == ["a", "b"]
 
 
 def test_tables_of_a_later_release_are_refused(db):

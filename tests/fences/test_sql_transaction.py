@@ -173,22 +173,29 @@ def test_a_write_after_the_driver_rolled_back_is_not_committed_for_a_stale_term(
     assert db.notes() == []
 
 
-@pytest.mark.parametrize(("db", "driver", "options"), ENGINES, indirect=["db"], ids=str)
-def test_an_engines_commit_listener_comes_before_the_commit(db, lead, driver, options):
-    with disposing(create_engine(db.by(driver), **options)) as engine:
-        fence, election, term = lead(engine)
+def test_two_tasks_cannot_enter_one_transaction(db, lead):
+    fence, _, term = lead(db.url)
+    shared = fence.transaction(term)
 
-        @event.listens_for(engine, "commit", once=True)
-        def veto(conn):
-            add(conn, "the listener's")
-            raise KeyError
+    async def write(note):
+        async with shared as tx:
+            await add(tx, note)
 
-        with pytest.raises(KeyError), fence.transaction(term) as tx:
-            add(tx, "vetoed")
-        with fence.transaction(term) as tx:
-            add(tx, "kept")
-        election.leave()
-    assert db.notes() == ["kept"]
+    async def main():
+        return await asyncio.gather(write("first"), write("second"), return_exceptions=True)
+
+    first, second = asyncio.run(main())
+    assert (first, type(second), db.notes()) == (None, ConfigError, ["first"])
+
+
+def test_a_block_whose_end_is_cut_off_by_a_signal_holds_nothing_up(db, lead):
+    fence, _, term = lead(db.url)
+    block = fence.transaction(term)
+    add(block.__enter__(), "contested")
+    del block
+    with fence.transaction(term) as tx:
+        add(tx, "contested")
+    assert db.notes() == ["contested"]
 
 
 @only_postgresql

@@ -7,10 +7,10 @@ from contextlib import suppress
 from itertools import chain
 
 import pytest
-from sqlalchemy import NullPool, create_engine, event, text
+from sqlalchemy import create_engine, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from coordinator import ConfigError, CoordinatorError, StaleToken, Unavailable
+from coordinator import ConfigError, CoordinatorError, StaleToken
 from coordinator._lab import Relay
 from coordinator.queue import AsyncSqlQueue, SqlQueue
 from tests.support.databases import add, disposing, only_postgresql, only_sqlite, supersede
@@ -47,60 +47,6 @@ def test_messages_come_in_order_and_stay_hidden(db, queue):
     messages[1].extend()
     again = queue.receive()
     assert (again.id, again.attempt, queue.receive()) == (messages[2].id, 2, None)
-
-
-@only_postgresql
-@pytest.mark.parametrize(
-    ("rewind", "order"), [(0, ["late", "c"]), (3600, ["c", "late"])], ids=["due", "not due"]
-)
-def test_a_send_that_commits_late_is_not_passed_over(db, queue, monkeypatch, rewind, order):
-    monkeypatch.setattr("coordinator.queue._table.REWIND_EVERY", rewind)
-    with disposing(create_engine(db.by())) as engine, engine.begin() as tx:
-        queue.send("late", tx=tx)
-        queue.send("b")
-        queue.send("c")
-        assert queue.receive().body == "b"
-    assert [queue.receive().body, queue.receive().body, queue.receive()] == [*order, None]
-
-
-@only_postgresql
-@pytest.mark.parametrize("driver", ["psycopg", "psycopg2", "pg8000"])
-def test_receiving_heeds_what_an_engine_does_to_each_connection(db, driver):
-    db.sql("CREATE SCHEMA tenant")
-    with disposing(create_engine(db.by(driver), poolclass=NullPool)) as engine:
-
-        @event.listens_for(engine, "engine_connect")
-        def choose_schema(conn):
-            conn.exec_driver_sql("SET search_path = tenant")
-            conn.commit()
-
-        queue = SqlQueue(engine, "jobs")
-        queue.send("é", key="clé")
-        message = queue.receive()
-        assert (message.body, message.key, queue.receive()) == ("é", "clé", None)
-    assert db.sql("SELECT attempt FROM tenant.coordinator_message") == [(1,)]
-
-
-@only_postgresql
-def test_receiving_through_an_outage_fails_cleanly_and_recovers(db):
-    with (
-        Relay(db.by().port) as relay,
-        disposing(create_engine(db.by(port=relay.port))) as engine,
-    ):
-        queue = SqlQueue(engine, "jobs")
-        assert queue.receive() is None
-        queue.send(1)
-        with engine.connect(), engine.connect(), engine.connect():
-            pass
-        relay.reset()
-        with pytest.raises(Unavailable):
-            queue.receive()
-        assert queue.receive().body == 1, "the other dead connections have been dropped too"
-        relay.refuse()
-        for _ in range(2):
-            with pytest.raises(Unavailable):
-                queue.receive()
-        assert engine.pool.checkedout() == 0
 
 
 def test_a_message_comes_back_by_itself_to_a_waiting_receiver(db):

@@ -11,7 +11,9 @@ CREATE TABLE coordinator_message (
     token      bigint  NOT NULL DEFAULT 0,  -- random, and new for each delivery
     error      text
 );
-CREATE INDEX coordinator_message_due ON coordinator_message (queue, visible_at, id);
+-- Partial, so that a plan made while the table is small cannot scan it whole to find one id.
+CREATE INDEX coordinator_message_due ON coordinator_message (queue, visible_at, id)
+WHERE visible_at IS NOT NULL;
 
 -- A key outlives its message.
 CREATE TABLE IF NOT EXISTS coordinator_message_key (
