@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _PATIENCE = 20.0
 """Seconds of silence after which a watchdog is taken for stuck, and replaced."""
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 60.0
+_SYS_PIDFD_OPEN = 434
 
 
 @dataclass(frozen=True, slots=True)
@@ -242,10 +243,16 @@ class Watchdog:
 
 def _own_pidfd() -> int | None:
     """Opened by the process that it names, so it cannot be a stranger's with the same pid."""
-    try:
-        return os.pidfd_open(os.getpid())
-    except (AttributeError, OSError):
-        return None
+    with suppress(OSError, ImportError):
+        if hasattr(os, "pidfd_open"):
+            return os.pidfd_open(os.getpid())
+        # A Python built for old kernels, such as conda-forge's, lacks it on new ones too.
+        if sys.platform == "linux":
+            from ctypes import CDLL, c_long
+
+            pidfd: int = CDLL(None).syscall(*map(c_long, (_SYS_PIDFD_OPEN, os.getpid(), 0)))
+            return pidfd if pidfd >= 0 else None
+    return None
 
 
 def _spawn() -> tuple[socket.socket, "subprocess.Popen[bytes]"]:

@@ -34,8 +34,8 @@ signal.pause()
 """
 
 
-def lead(fleet, store, then="pass"):
-    leader = fleet.spawn("a", sys.executable, "-c", LEADER, TTL, then, env={"STORE": store})
+def lead(fleet, store, then="pass", first=""):
+    leader = fleet.spawn("a", sys.executable, "-c", first + LEADER, TTL, then, env={"STORE": store})
     wait_for(lambda: fleet.lines("terms"), 60)
     return leader
 
@@ -139,8 +139,18 @@ def test_the_url_is_not_on_its_command_line_and_stop_ends_it(store, namespace):
 
 
 @on_etcd
+def test_it_works_on_a_python_that_was_built_without_pidfd(fleet, store, standby):
+    leader = lead(fleet, store, first="import os; vars(os).pop('pidfd_open', None)")
+    watchdog_of(leader)
+    job = standby()
+    os.killpg(leader.pid, signal.SIGKILL)
+    assert job.wait(PATIENCE).active
+
+
+@on_etcd
 def test_without_pidfd_it_says_so_once_and_carries_on(store, monkeypatch, caplog):
-    monkeypatch.delattr(os, "pidfd_open")
+    monkeypatch.delattr(os, "pidfd_open", raising=False)
+    monkeypatch.setattr("coordinator._watchdog.client._SYS_PIDFD_OPEN", -1)
     with caplog.at_level(logging.WARNING), Coordinator(store, fast_failover=True) as co:
         job = co.election("job")
         job.wait(30)
