@@ -119,8 +119,10 @@ class GrpclibLink:
         self._closed = True
         if transport := self._transport:
             self._transport = None
-            # A polite close would wait for a frozen member to read what is buffered.
-            transport.abort()
+            # A polite close would wait for a frozen member to read what is buffered. Python
+            # 3.11.2, which is Debian 12's, raises if grpclib has closed a TLS transport already.
+            with suppress(AttributeError):
+                transport.abort()
 
     def _request(self, path: str, kind: Cardinality, metadata: Metadata) -> Stream[bytes, bytes]:
         if self.closed:
