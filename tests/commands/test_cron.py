@@ -286,7 +286,8 @@ def test_a_process_that_leaves_the_group_does_not_hold_up_the_run(fleet, store):
 @on_etcd
 def test_a_command_runs_as_its_stated_user_or_not_at_all(fleet, store):
     nobody = pwd.getpwnam("nobody")
-    write(fleet, "@reboot nobody echo $(id -u) $(id -G) $LOGNAME [$SECRET] >/dev/stdout\n")
+    other = "nobody" if os.geteuid() == 0 else "root"
+    write(fleet, f"@reboot {other} echo $(id -u) $(id -G) $LOGNAME [$SECRET] >/dev/stdout\n")
     a = cron(fleet, "a", store, "--user-column", env={"SECRET": "hush"})
     if os.geteuid() == 0:
         line = fleet.logged("a", "output")["line"]
