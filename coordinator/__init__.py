@@ -28,14 +28,14 @@ __all__ = [
 # The rest loads on first use, so that `coordinator --help` and the watchdog never pay for it.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from coordinator._faces.sync import Coordinator, Election, Observer
-    from coordinator._faces.sync_handles import Run, State, Term
+    from coordinator._api.sync import Coordinator, Election, Observer
+    from coordinator._api.sync_handles import Run, State, Term
     from coordinator._model import Leader
 else:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'coordinator' has no attribute {name!r}")
-        from coordinator._faces import sync, sync_handles
+        from coordinator._api import sync, sync_handles
 
         return getattr(sync_handles if name in ("Run", "State", "Term") else sync, name)

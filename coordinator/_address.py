@@ -1,16 +1,21 @@
 """Store URLs, parsed once for every back end."""
 
+import errno
 import os
 import re
-from collections.abc import Mapping
+import select
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from urllib.parse import parse_qsl, unquote
 
 from coordinator._errors import ConfigError
 from coordinator._model import check_name, printable
 
 DEFAULT_NAMESPACE = "coordinator"
+MAX_PASSWORD_BYTES, PASSWORD_PATIENCE = 64 * 1024, 5.0
 EXAMPLES = (
     "use etcd://host:2379/namespace or zk://host:2181/namespace, "
     "or sqlite:///coordinator.db for a single host"
@@ -36,6 +41,19 @@ def _hide_password(match: re.Match[str]) -> str:
     return f"{match[1] or ''}{'' if match[2] is None else match[2] + ':'}***@"
 
 
+def _read_to_end(path: str) -> bytes:
+    """A password file may be a pipe or a device, and those need not end."""
+    data, deadline, poll = b"", time.monotonic() + PASSWORD_PATIENCE, select.poll()
+    with open(path, "rb", 0, opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
+        poll.register(file, select.POLLIN)
+        while poll.poll(max(0, deadline - time.monotonic()) * 1000):
+            if (chunk := file.read(MAX_PASSWORD_BYTES)) == b"":
+                return data
+            if len(data := data + (chunk or b"")) > MAX_PASSWORD_BYTES:
+                raise OSError(errno.EFBIG, "it is over 64 KiB, and should hold only the password")
+    raise OSError(errno.ETIMEDOUT, f"it did not end within {PASSWORD_PATIENCE:g}s")
+
+
 @dataclass(frozen=True, slots=True)
 class Endpoint:
     host: str
@@ -59,6 +77,7 @@ class Address:
     create: bool = True
     """False for commands that only look: a missing embedded store is then an error."""
     _password: str | None = field(default=None)
+    _from_file: set[str] = field(default_factory=set, compare=False)
 
     @classmethod
     def parse(cls, url: str | None, *, create: bool = True) -> "Address":
@@ -117,6 +136,13 @@ class Address:
         name = self.path.rstrip("/") if in_path else self.options.get("namespace")
         return check_name(name or DEFAULT_NAMESPACE, "namespace")
 
+    def passwords(self) -> set[str]:
+        """Every password that this process has been given for the store. It does no I/O."""
+        known = {self._password or "", os.environ.get("COORDINATOR_PASSWORD", ""), *self._from_file}
+        # As the URL spells it, too.
+        known |= set(re.findall(r"^[^/]*//[^:/?]*:([^/?]*)@", self.url))
+        return known - {""}
+
     def password(self) -> str | None:
         """From the URL, `?password_file=` or COORDINATOR_PASSWORD, in that order.
 
@@ -126,7 +152,9 @@ class Address:
             return self._password
         if path := self.options.get("password_file"):
             try:
-                return Path(path).read_text(encoding="utf-8-sig").rstrip("\n")
+                password = _read_to_end(path).decode("utf-8-sig").rstrip("\r\n")
+                self._from_file.add(password)
+                return password
             except (OSError, UnicodeError) as error:
                 reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
                 raise ConfigError(f"cannot read password_file {path!r}: {reason}") from None
@@ -134,3 +162,20 @@ class Address:
             return os.environb.get(b"COORDINATOR_PASSWORD", b"").decode() or None
         except UnicodeError:
             raise ConfigError("COORDINATOR_PASSWORD is not UTF-8: set it again as UTF-8") from None
+
+
+@contextmanager
+def listen_on(text: str) -> Iterator[tuple[socket.AddressFamily, tuple[str, int]]]:
+    """Read HOST:PORT for a block that binds to it, and explain that block's failure."""
+    parts = re.fullmatch(r"(?:\[(.+)\]|([^:]*)):([0-9]{1,5})", str(text).strip())
+    if not parts or int(parts[3]) > 65535:
+        raise ConfigError(
+            f"bad address to listen on {text!r:.200}: write HOST:PORT, such as "
+            "127.0.0.1:9464, 0.0.0.0:9464 or [::1]:9464"
+        )
+    try:
+        yield socket.AF_INET6 if parts[1] else socket.AF_INET, (parts[1] or parts[2], int(parts[3]))
+    except (OSError, TypeError) as error:
+        raise ConfigError(
+            f"cannot listen on {text!r} ({error}): choose another address or port"
+        ) from None

@@ -2,19 +2,23 @@
 
 import json
 import math
+import os
 import re
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, get_args, runtime_checkable
 
 from coordinator._errors import ConfigError
 
 Duration: TypeAlias = float | timedelta | str
 CatchUp: TypeAlias = Literal["latest", "all", "none"]
+KeepOutput: TypeAlias = Literal["failed", "always", "never"]
 
 MAX_NAME = 128
+MAX_NODE = 255
 MAX_VALUE_BYTES = 256 * 1024
+MIN_TTL, MAX_TTL = 0.2, 86_400.0
 MAX_DURATION = 100 * 365 * 86400.0
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
@@ -42,6 +46,18 @@ def check_election(name: str) -> str:
     return name
 
 
+def check_keep_output(value: KeepOutput) -> KeepOutput:
+    if value not in get_args(KeepOutput):
+        raise ConfigError(f"bad keep_output {value!r:.80}: use 'failed', 'always' or 'never'")
+    return value
+
+
+def check_node(node: str) -> str:
+    if not (isinstance(node, str) and 0 < len(node) <= MAX_NODE and node.isprintable()):
+        raise ConfigError(f"bad node {node!r:.300}: use 1 to {MAX_NODE} printable characters")
+    return node
+
+
 def seconds(value: Duration, what: str, *, zero: bool = False) -> float:
     """Read a duration, which must be positive unless `zero` allows that too."""
     result = math.nan
@@ -63,6 +79,18 @@ def seconds(value: Duration, what: str, *, zero: bool = False) -> float:
     return float(result)
 
 
+def check_ttl(ttl: Duration) -> float:
+    if not MIN_TTL <= (asked := seconds(ttl, "ttl")) <= MAX_TTL:
+        raise ConfigError(
+            f"impossible ttl {ttl!r}: use from {MIN_TTL * 1000:g}ms to 24h; 10s suits most"
+        )
+    return asked
+
+
+def default_node() -> str:
+    return f"{os.uname().nodename}-{os.getpid()}"
+
+
 def to_json(value: Any, what: str) -> str:
     """Encode a user's value, or refuse it before anything is written."""
     try:
@@ -82,13 +110,33 @@ def to_json(value: Any, what: str) -> str:
 
 def printable(text: str, limit: int = 500) -> str:
     """Make anybody's text safe for one line of a log or terminal."""
-    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:limit])
+    if not (shown := text[:limit]).isprintable():
+        shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in shown)
     return shown + ("..." if len(text) > limit else "")
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
+
+
+def describe(error: BaseException) -> str:
+    """One line for a log or a record. It never raises, though the error's own `__str__` may."""
+    try:
+        text = f"{type(error).__name__}: {error}"
+    except BaseException:
+        text = f"{type(error).__name__}: (its message cannot be shown)"
+    return printable(text.removesuffix(": "), 1000)
 
 
 def to_datetime(ms: int) -> datetime:
     """Stored times and slots are whole milliseconds since the Unix epoch."""
     return _EPOCH + timedelta(milliseconds=ms)
+
+
+def time_text(moment: datetime) -> str:
+    """In UTC, as the commands print a time and as they take one."""
+    exact = "milliseconds" if moment.microsecond else "seconds"
+    return moment.astimezone(UTC).isoformat(timespec=exact).replace("+00:00", "Z")
 
 
 def to_ms(moment: datetime) -> int:
@@ -122,6 +170,7 @@ class Stamp:
         return stored.origin == self.origin and stored.token < self.token
 
 
+@runtime_checkable
 class Fence(Protocol):
     """A resource that refuses the writes of every term but the one whose stamp it holds.
 

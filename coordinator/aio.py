@@ -5,17 +5,16 @@ callbacks run on the loop that started the coordinator.
 """
 
 import asyncio
-import signal
-import threading
 from collections.abc import Awaitable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Self
 
-from coordinator._faces.aio_handles import Run, State, StateView, Term
-from coordinator._faces.coordinators import BaseCoordinator
-from coordinator._faces.elections import BaseElection, BaseObserver
-from coordinator._faces.threads import Closed, ThreadRuntime
+from coordinator._api.aio_handles import Run, State, StateView, Term
+from coordinator._api.coordinators import BaseCoordinator
+from coordinator._api.elections import BaseElection, BaseObserver
 from coordinator._model import Duration, Leader, check_election
+from coordinator._runtime.signals import stopping_on_signals
+from coordinator._runtime.threads import Closed, ThreadRuntime
 
 __all__ = ["Coordinator", "Election", "Observer", "Run", "State", "Term"]
 
@@ -25,7 +24,7 @@ class Observer(BaseObserver):
 
     async def leader(self) -> Leader | None:
         """Ask the store who holds the head of the queue. Raises `Unavailable` after one TTL."""
-        return await self._engine.runtime.arun(self._engine.leader(self._name))
+        return await self._client.runtime.arun(self._engine.leader(self._name))
 
     @property
     def state(self) -> StateView:
@@ -40,21 +39,21 @@ class Election(BaseElection, Observer):
     def term(self) -> Term | None:
         """The current term, if this node leads."""
         term = self._active_term()
-        return Term(self._engine, term) if term else None
+        return Term(self._client, term) if term else None
 
     async def wait(self, timeout: Duration | None = None) -> Term:
         """Wait until this node leads, or raise `TimeoutError`."""
-        return Term(self._engine, await self._engine.runtime.arun(self._wait(timeout)))
+        return Term(self._client, await self._client.runtime.arun(self._wait(timeout)))
 
     async def resign(self) -> None:
         """If this node leads: drain, end the term, and rejoin at the back."""
         with suppress(Closed):
-            await self._engine.runtime.arun(self._resign())
+            await self._client.runtime.arun(self._resign())
 
     async def leave(self) -> None:
         """Drain if this node leads, and stand no more."""
         with suppress(Closed):
-            await self._engine.runtime.arun(self._leave())
+            await self._client.runtime.arun(self._leave())
 
 
 class Coordinator(BaseCoordinator[Election]):
@@ -84,20 +83,12 @@ class Coordinator(BaseCoordinator[Election]):
         """Drain, resign from every election and release the lease. It cannot be started again."""
         if self._must_wait_to_stop():
             with suppress(Closed):
-                await self._runtime.arun(self._engine.stop())
+                await self._runtime.arun(self._stop())
             self._runtime.close()
 
     async def run(self) -> None:
         """Start, and stop on SIGTERM or Ctrl-C. A second signal cuts the drain short."""
-        loop = asyncio.get_running_loop()
-        with ExitStack() as stack:
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGTERM, signal.SIGINT):
-                    stack.callback(
-                        signal.signal, number, signal.getsignal(number) or signal.SIG_DFL
-                    )
-                    loop.add_signal_handler(number, self._on_signal)
-                    stack.callback(loop.remove_signal_handler, number)
+        with stopping_on_signals(self._on_signal, asyncio.get_running_loop()):
             async with self:
                 with suppress(Closed):
                     await self._runtime.arun(self._engine.finished())

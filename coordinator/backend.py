@@ -7,10 +7,13 @@ entry-point group `coordinator.backends`, and held to `coordinator.testing.confo
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, TypeAlias
 
 from coordinator._address import Address, Endpoint
-from coordinator._errors import CoordinatorError
+from coordinator._backoff import backoff
+from coordinator._errors import CoordinatorError, how_to_install
+from coordinator._model import check_name, printable
 
 __all__ = [
     "MAX_BATCH",
@@ -32,6 +35,10 @@ __all__ = [
     "Ticket",
     "Topic",
     "Write",
+    "backoff",
+    "check_name",
+    "how_to_install",
+    "printable",
 ]
 
 MAX_BATCH = 100
@@ -151,6 +158,8 @@ class Backend(ABC):
     """
 
     namespace: str
+    _sqlite_file: Path | None = None
+    """No fence may share it: SQLite has one writer, so a transaction would block renewals."""
 
     @abstractmethod
     async def grant(self, ttl: float) -> Lease:

@@ -1,5 +1,6 @@
-# Three replicas of `coordinator cron`. See docs/operating.md. Before applying it:
-#   - build an image that has fenced-coordinator[prometheus] and your commands, and name it below;
+# Three replicas of `coordinator cron`. See docs/deploying.md. Before applying it:
+#   - build an image that has your commands, and coordinator with its prometheus extra
+#     (docs/install.md), and name it below;
 #   - kubectl create secret generic nightly --from-literal=url=etcd://etcd:2379/prod
 apiVersion: v1
 kind: ConfigMap
@@ -22,6 +23,7 @@ spec:
   template:
     metadata:
       labels: {app: nightly}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9464"}
     spec:
       # Longer than --drain plus the TTL.
       terminationGracePeriodSeconds: 90
@@ -53,7 +55,7 @@ spec:
             - {name: metrics, containerPort: 9464}
           # Never probe /leader here: followers would not become ready, and a rollout would stall.
           readinessProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /readyz, port: metrics}
             timeoutSeconds: 5
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
@@ -69,6 +71,20 @@ spec:
       volumes:
         - name: crontab
           configMap: {name: nightly}
+---
+# Gives Prometheus the address of every pod: see prometheus.yml. A ServiceMonitor can select it too.
+apiVersion: v1
+kind: Service
+metadata:
+  name: nightly-metrics
+  labels: {app: nightly}
+spec:
+  clusterIP: None
+  # A pod that has lost the store is not ready, and is the one that most needs to be scraped.
+  publishNotReadyAddresses: true
+  selector: {app: nightly}
+  ports:
+    - {name: metrics, port: 9464, targetPort: metrics}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

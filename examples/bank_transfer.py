@@ -20,10 +20,11 @@ from coordinator.fences import SqlFence
 AMOUNT = 10
 TABLES = [
     "CREATE TABLE IF NOT EXISTS account"
-    " (name text PRIMARY KEY, balance bigint NOT NULL CHECK (balance >= 0), closed boolean)",
+    " (name varchar(50) PRIMARY KEY, balance bigint NOT NULL CHECK (balance >= 0), closed boolean)",
     "CREATE TABLE IF NOT EXISTS entry (run text, step text, amount bigint, token bigint)",
-    "INSERT INTO account VALUES ('alice', 1000000, false), ('bob', 0, false)"
-    " ON CONFLICT DO NOTHING",
+    "INSERT INTO account SELECT * FROM"
+    " (SELECT 'alice' AS name, 1000000 AS balance, false AS closed UNION SELECT 'bob', 0, false) a"
+    " WHERE NOT EXISTS (SELECT 1 FROM account)",
 ]
 
 

@@ -1,4 +1,4 @@
-"""Play every drill on every store that can have it, and rewrite the table in docs/drills.md."""
+"""Run every drill on every store that can have it, and rewrite the table in docs/drills.md."""
 
 import json
 import os
@@ -25,7 +25,7 @@ def drill(*arguments):
     return json.loads(done.stdout or '{"passed": false, "outcome": "error"}')
 
 
-def play(scenario, backend):
+def run_one(scenario, backend):
     result = drill(scenario, "--backend", backend, "--ttl", TTL, "--seed", SEED)
     click.echo(f"{scenario} on {backend}: {cell(result)}", err=True)
     return result
@@ -39,17 +39,17 @@ def cell(result):
 
 
 @click.command(help=__doc__)
-@click.option("--jobs", type=click.IntRange(1), default=2, help="How many drills to play at once.")
+@click.option("--jobs", type=click.IntRange(1), default=2, help="How many drills to run at once.")
 def main(jobs):
     scenarios = drill("--list")
     backends = max((scenario["backends"] for scenario in scenarios), key=len)
     with ThreadPoolExecutor(jobs) as pool:
-        plays = {
-            (scenario["name"], backend): pool.submit(play, scenario["name"], backend)
+        drills = {
+            (scenario["name"], backend): pool.submit(run_one, scenario["name"], backend)
             for scenario in scenarios
             for backend in scenario["backends"]
         }
-    results = {key: future.result() for key, future in plays.items()}
+    results = {key: future.result() for key, future in drills.items()}
     rows = [["Scenario", *backends], ["---"] * (len(backends) + 1)]
     for name in (scenario["name"] for scenario in scenarios):
         cells = (cell(results[name, b]) if (name, b) in results else "n/a" for b in backends)

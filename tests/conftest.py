@@ -1,11 +1,12 @@
 """Real servers, each started on first use and shared. A test that harms one starts its own."""
 
+import contextlib
 import os
 import secrets
 
 import pytest
 
-from coordinator._lab import Etcd, Postgres, Redis, Sandbox, ZooKeeper
+from coordinator._servers import Etcd, MySql, Postgres, Redis, Sandbox, ZooKeeper
 
 STORES = ["sqlite", "etcd", "zookeeper", "postgresql", "redis"]
 
@@ -34,6 +35,7 @@ _etcd_cluster = _shared("etcd_cluster", lambda: Etcd(3))
 _zookeeper = _shared("zookeeper", ZooKeeper)
 _zookeeper_cluster = _shared("zookeeper_cluster", lambda: ZooKeeper(3))
 _postgresql = _shared("postgresql", Postgres)
+_mysql = _shared("mysql", MySql)
 _redis = _shared("redis", Redis)
 
 
@@ -58,6 +60,24 @@ def database(postgresql):
         admin.execute(f"CREATE DATABASE {name}")
         yield postgresql.database_url(name)
         admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture
+def mysql_database(mysql):
+    """The URL of an empty MySQL database."""
+    import pymysql  # likewise
+
+    name = f"test_{secrets.token_hex(6)}"
+    login = {"user": mysql.user, "password": mysql.password, "port": mysql.members[0].port}
+    with pymysql.connect(host="127.0.0.1", ssl_disabled=True, **login) as admin:
+        cursor = admin.cursor()
+        cursor.execute(f"CREATE DATABASE {name}")
+        yield mysql.database_url(name)
+        cursor.execute("SELECT id FROM information_schema.processlist WHERE db = %s", [name])
+        for (session,) in cursor.fetchall():
+            with contextlib.suppress(pymysql.OperationalError):  # It may have just ended.
+                cursor.execute(f"KILL {session}")
+        cursor.execute(f"DROP DATABASE {name}")
 
 
 @pytest.fixture(params=STORES)

@@ -4,17 +4,18 @@ Correctness rests on polling alone. A notification from the store only brings th
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from coordinator._errors import CoordinatorError
-from coordinator.backend import Queue, Ticket, Topic
+from coordinator import CoordinatorError
+from coordinator.backend import Change, Leave, Queue, Record, Ticket, Topic
+from coordinator_backends._wakes import Wakes
 
 KEPT = 1000
 """How many revisions the log holds. A follower that falls further behind wakes every watch."""
 
-_BREATH = 0.005
+_LEAST_PAUSE = 0.005
 _RETRY = 0.25
 _SILENCE = 5.0
 
@@ -37,6 +38,14 @@ def entry(topic: Topic) -> str:
     return f"queue:{topic.election}" if isinstance(topic, Queue) else f"record:{topic}"
 
 
+def written(changes: Sequence[Change], version: Hashable) -> list[Record | None]:
+    """What `commit` returns, in a store that gives all of a commit's records one version."""
+    return [
+        None if isinstance(c, Leave) or c.value is None else Record(c.key, c.value, version)
+        for c in changes
+    ]
+
+
 class Follower:
     """All the watches of one back end. However many there are, they cost one poll."""
 
@@ -47,49 +56,33 @@ class Follower:
     ) -> None:
         self._poll = poll
         self._listen = listen
-        self._watches: dict[str, dict[object, Callable[[], None]]] = {}
+        self._wakes = Wakes[str]()
         self._position: tuple[str, int] | None = None
         self._doubted = False
         self._hurry = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
     def watch(self, topic: Topic, wake: Callable[[], None]) -> Callable[[], None]:
-        name, handle = entry(topic), object()
-        loop = asyncio.get_running_loop()
         if not self._tasks:
-            self._tasks = [loop.create_task(self._follow()), loop.create_task(self._hear())]
-        if not self._watches:
+            self._tasks = [asyncio.create_task(self._follow()), asyncio.create_task(self._hear())]
+        if not self._wakes.watched:
             self.hurry()
-        self._watches.setdefault(name, {})[handle] = wake
-        if self._position is not None:
-            loop.call_soon(self._wake, name, handle)
-
-        def stop() -> None:
-            watches = self._watches.get(name, {})
-            watches.pop(handle, None)
-            if not watches:
-                self._watches.pop(name, None)
-
-        return stop
+        return self._wakes.add(entry(topic), wake, in_place=self._position is not None)
 
     def hurry(self) -> None:
         self._hurry.set()
 
     async def close(self) -> None:
-        self._watches.clear()
+        self._wakes.watched.clear()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _wake(self, name: str, handle: object) -> None:
-        if wake := self._watches.get(name, {}).get(handle):
-            wake()
-
     async def _follow(self) -> None:
         while True:
             self._hurry.clear()
-            pause = await self._catch_up() if self._watches else None
-            await asyncio.sleep(_BREATH)
+            pause = await self._catch_up() if self._wakes.watched else None
+            await asyncio.sleep(_LEAST_PAUSE)
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):
                     await self._hurry.wait()
@@ -108,12 +101,9 @@ class Follower:
         self._position = changes.epoch, changes.revision
         if seen is not None and epoch == changes.epoch and 0 <= changes.revision - seen < KEPT:
             # A ticket's removal is a change to its queue as well.
-            names = {name for it in changes.entries for name in (it, it.partition("#")[0])}
+            self._wakes.wake({n for it in changes.entries for n in (it, it.partition("#")[0])})
         else:
-            names = set(self._watches)
-        for name in names:
-            for handle in self._watches.get(name, ()):
-                asyncio.get_running_loop().call_soon(self._wake, name, handle)
+            self._wakes.wake(self._wakes.watched)
         return changes.next_poll
 
     async def _hear(self) -> None:

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
-from coordinator._errors import Unavailable
+from coordinator import Unavailable
 from coordinator.backend import Endpoint
+from coordinator_backends._race import Race
 
 T = TypeVar("T")
 
@@ -15,39 +17,48 @@ _NEXT_ENDPOINT = 0.25
 _CONNECT = 30.0
 
 
-class Link(Protocol):
+class ClosedWhileIdle(Unavailable):
+    """The server ended a connection while it was idle. None of the work was sent."""
+
+
+class Closable(Protocol):
     async def close(self) -> None:
         """Promptly, whatever state the server is in."""
 
 
-L = TypeVar("L", bound=Link)
+C = TypeVar("C", bound=Closable)
 
 
-class Pool(Generic[L]):
+class Pool(Generic[C]):
     """A connection is used again only after a complete answer."""
 
     def __init__(
         self,
         name: str,
         endpoints: Sequence[Endpoint],
-        connect: Callable[[Endpoint], Coroutine[Any, Any, L]],
+        connect: Callable[[Endpoint], Coroutine[Any, Any, C]],
+        *,
+        race: bool = True,
     ) -> None:
+        """Without `race`, `connect` is called once for a connection, and finds its own way."""
         self._name = f"{name} at {', '.join(map(str, endpoints))}"
-        self._endpoints = list(endpoints)
+        self._endpoints = list(endpoints if race else endpoints[:1])
         self._connect = connect
-        self._idle: list[L] = []
+        self._idle: list[C] = []
         self._busy: dict[asyncio.Task[Any], float] = {}
         self._turns = asyncio.Semaphore(_SIZE)
 
-    async def call(self, work: Callable[[L], Awaitable[T]]) -> T:
+    async def call(self, work: Callable[[C], Awaitable[T]]) -> T:
         async with self._turns:
+            with suppress(ClosedWhileIdle):  # The other idle ones are then dropped too.
+                return await self._watched(self._use(work))
             return await self._watched(self._use(work))
 
-    async def dedicated(self, work: Callable[[L], Awaitable[T]]) -> T:
+    async def dedicated(self, work: Callable[[C], Awaitable[T]]) -> T:
         """Run long work, such as listening, on a connection of its own."""
         return await self._watched(self._use(work, shared=False))
 
-    async def renew(self, work: Callable[[L], Awaitable[T]], ttl: float) -> T:
+    async def renew(self, work: Callable[[C], Awaitable[T]], ttl: float) -> T:
         """Run repeatable work out of turn, and again on a new connection after each silence.
 
         Earlier tries stay in the race, because a slow network is not a dead one.
@@ -66,21 +77,21 @@ class Pool(Generic[L]):
         tries += [afresh] * 7
         return await self._watched(_first(tries, ttl / 8), spared=True)
 
-    async def open(self) -> L:
+    async def open(self) -> C:
         """A new connection, which the caller must close. The endpoint that gave it goes first."""
-        opened: list[L] = []
+        opened: list[C] = []
 
-        async def attempt(endpoint: Endpoint) -> tuple[Endpoint, L]:
-            opened.append(link := await self._connect(endpoint))
-            return endpoint, link
+        async def attempt(endpoint: Endpoint) -> tuple[Endpoint, C]:
+            opened.append(conn := await self._connect(endpoint))
+            return endpoint, conn
 
         try:
             async with asyncio.timeout(_CONNECT):
                 tries = [partial(attempt, endpoint) for endpoint in self._endpoints]
-                endpoint, link = await _first(tries, _NEXT_ENDPOINT)
-            opened.remove(link)
+                endpoint, conn = await _first(tries, _NEXT_ENDPOINT)
+            opened.remove(conn)
             self._endpoints.sort(key=lambda other: other != endpoint)
-            return link
+            return conn
         except TimeoutError:
             raise Unavailable(f"{self._name} did not answer in {_CONNECT:g} s") from None
         finally:
@@ -111,19 +122,19 @@ class Pool(Generic[L]):
             if began < older_than:
                 task.cancel()
 
-    async def _use(self, work: Callable[[L], Awaitable[T]], *, shared: bool = True) -> T:
-        link = self._idle.pop() if shared and self._idle else await self.open()
+    async def _use(self, work: Callable[[C], Awaitable[T]], *, shared: bool = True) -> T:
+        conn = self._idle.pop() if shared and self._idle else await self.open()
         try:
-            result = await work(link)
+            result = await work(conn)
         except BaseException:
-            await link.close()
+            await conn.close()
             # Whatever broke or silenced this one has probably reached the others.
             await self._drop_idle()
             raise
         if shared and len(self._idle) <= _SIZE:
-            self._idle.append(link)
+            self._idle.append(conn)
         else:
-            await link.close()
+            await conn.close()
         return result
 
     async def _drop_idle(self) -> None:
@@ -134,26 +145,13 @@ class Pool(Generic[L]):
 async def _first(tries: Iterable[Callable[[], Coroutine[Any, Any, T]]], patience: float) -> T:
     """The first answer. Each try starts when one is `Unavailable`, or after `patience` seconds."""
     waiting = list(tries)
-    started: list[asyncio.Task[T]] = []
-    running: set[asyncio.Task[T]] = set()
-    failures: dict[str, None] = {}
-    try:
-        while waiting or running:
+    async with Race[int, T]() as race:
+        while (waiting or race.running) and not race.refusal():
             if waiting:
-                started.append(asyncio.create_task(waiting.pop(0)()))
-                running.add(started[-1])
-            done, running = await asyncio.wait(
-                running, timeout=patience if waiting else None, return_when=asyncio.FIRST_COMPLETED
-            )
-            for task in done:
-                try:
-                    return task.result()
-                except Unavailable as error:
-                    if str(error) in failures and not running:
-                        raise
-                    failures[str(error)] = None
-        raise Unavailable("; ".join(failures))
-    finally:
-        for task in started:
-            task.cancel()
-        await asyncio.gather(*started, return_exceptions=True)
+                race.start(len(waiting), waiting.pop(0)())
+            await race.wait(patience if waiting else None)
+            for answer in race.answers.values():
+                return answer
+            if not race.running and len(set(map(str, race.failures.values()))) < len(race.failures):
+                break  # The same failure twice: a third try would meet it too.
+    raise race.error()

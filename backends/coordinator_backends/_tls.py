@@ -5,7 +5,7 @@ import ssl
 from dataclasses import dataclass
 from pathlib import Path
 
-from coordinator._errors import ConfigError
+from coordinator import ConfigError
 from coordinator.backend import Address
 
 OPTIONS = ("tls", "ca", "cert", "key", "verify_hostname", "password_file")
@@ -56,7 +56,7 @@ class Tls:
                 if path:
                     Path(path).open("rb").close()
             except (OSError, ValueError) as error:
-                reason = getattr(error, "strerror", error)
+                reason = error.strerror if isinstance(error, OSError) else error
                 raise ConfigError(f"cannot read {name} file {path!r}: {reason}") from None
         try:
             context = ssl.create_default_context(cafile=self.ca)

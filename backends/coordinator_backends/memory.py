@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from coordinator._model import check_name
 from coordinator.backend import (
     Address,
     Backend,
@@ -28,6 +27,7 @@ from coordinator.backend import (
     Ticket,
     Topic,
     Write,
+    check_name,
 )
 
 __all__ = ["MemoryBackend"]
@@ -57,7 +57,7 @@ class MemoryStore:
         self._now = now
         # Reentrant, because a finalizer may stop a watch in the middle of a step.
         self._lock = threading.RLock()
-        self._revision = 0
+        self.revision = 0
         self._soonest = math.inf
         self._leases: dict[str, _Held] = {}
         self._queues: dict[str, list[Ticket]] = {}
@@ -143,8 +143,8 @@ class MemoryStore:
             del self._watches[topic]
 
     def _next(self) -> int:
-        self._revision += 1
-        return self._revision
+        self.revision += 1
+        return self.revision
 
     def _held(self, lease: str) -> _Held:
         if lease not in self._leases:
@@ -210,9 +210,8 @@ class MemoryStore:
 
 
 _stores: dict[str, MemoryStore] = {}
-if hasattr(os, "register_at_fork"):
-    # A child's copy would hold its parent's tickets, and perhaps a lock that nobody will release.
-    os.register_at_fork(after_in_child=_stores.clear)
+# A child's copy would hold its parent's tickets, and perhaps a lock that nobody will release.
+os.register_at_fork(after_in_child=_stores.clear)
 
 
 class MemoryBackend(Backend):

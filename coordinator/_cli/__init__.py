@@ -1,5 +1,7 @@
 """The `coordinator` command. Until a command is chosen, this imports little besides click."""
 
+import signal
+import sys
 from importlib import import_module
 
 import click
@@ -19,16 +21,26 @@ SECTIONS = {
         "preview": ("preview", "Show when a crontab would fire."),
         "once": ("once", "From each host's own cron, run a slot on one host."),
     },
+    "Run work on every node": {
+        "work": ("work", "Handle the messages of a queue."),
+        "queue": ("queue", "Show the queues, and resend or discard dead letters."),
+    },
     "Look": {
         "status": ("status", "Show who leads, who waits and what is due."),
-        "history": ("history", "Show past terms and runs."),
+        "history": ("history", "Show past terms and runs, and who did what."),
+        "logs": ("logs", "Show the output of a run."),
+        "dashboard": ("dashboard", "Serve all this, and the controls, to a browser."),
         "doctor": ("doctor", "Check the store and the candidates."),
     },
     "Steer": {
-        "handover": ("steer", "Drain the leader and move leadership."),
+        "handover": ("nodes", "Drain the leader and move leadership."),
+        "cordon": ("nodes", "Keep a node from leading."),
+        "uncordon": ("nodes", "Undo a cordon."),
         "pause": ("steer", "Skip the slots of a task or an election."),
         "resume": ("steer", "Undo a pause."),
         "trigger": ("steer", "Run a task now, once, on the leader."),
+        "cancel": ("steer", "Stop a run that is under way."),
+        "realign": ("steer", "Bring back tasks that a wrong clock has put off."),
         "token-floor": ("token_floor", "Recover after the store was restored or replaced."),
     },
 }
@@ -97,4 +109,7 @@ def cli(ctx: click.Context) -> None:
 
 
 def main(args: list[str] | None = None) -> None:
+    if args is None and sys.argv[1:2] == ["cron"]:
+        # A reload asked for while we start needs nothing done: the file has yet to be read.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
     exit_with(lambda: cli.main(args, prog_name="coordinator", standalone_mode=False))

@@ -17,6 +17,8 @@ Examples:
 \b
 A comment above an entry names it, or sets its options:
   # coordinator: name=backup timeout=2h attempts=3 catch_up=none overlap=true
+  # coordinator: retries=3 backoff=1m keep_output=always
+  # coordinator: ping=$BACKUP_PING on_failure="mail -s 'backup failed' ops"
 """
 )
 @options.name
@@ -24,6 +26,7 @@ A comment above an entry names it, or sets its options:
 @wrapping.tz
 @wrapping.user_column
 @wrapping.candidate
+@wrapping.keep_output
 @options.logs()
 def cron(name: str, file: str, tz: str | None, user_column: bool, **settings: Any) -> None:
     """Run the crontab FILE on the leader of election NAME, and nowhere else.

@@ -5,12 +5,12 @@ from click.core import ParameterSource
 
 from coordinator._address import redact
 from coordinator._cli import options
-from coordinator._cli.drill import EXITS, INCONCLUSIVE, stage_for, step
+from coordinator._cli.drill import EXITS, INCONCLUSIVE, deployment_for, step
 from coordinator._drills import terminal
 from coordinator._drills.bank import AMOUNT, OPENING, SAVINGS
 from coordinator._drills.checker import check
-from coordinator._drills.history import History
-from coordinator._drills.play import Plan, play
+from coordinator._drills.observations import History
+from coordinator._drills.plan import Plan, run_drill
 from coordinator._drills.scenarios import SCENARIOS
 
 _INTRODUCTION = f"""\
@@ -36,16 +36,16 @@ def demo(url: str | None, ttl: float) -> int:
     store. It exits non-zero unless the fence kept the balance right.
     """
     plans = [Plan(SCENARIOS["gc-pause"], ttl, fenced=fenced) for fenced in (False, True)]
-    stages = [stage_for(plan, None, url) for plan in plans]
+    deployments = [deployment_for(plan, None, url) for plan in plans]
     if url:
         given = click.get_current_context().get_parameter_source("url")
         source = "--url" if given is ParameterSource.COMMANDLINE else "COORDINATOR_URL"
         click.echo(f"Playing in throwaway namespaces of {redact(url)}, from {source}", err=True)
     click.echo(_INTRODUCTION)
-    for number, (plan, stage) in enumerate(zip(plans, stages, strict=True), 1):
+    for number, (plan, deployment) in enumerate(zip(plans, deployments, strict=True), 1):
         title = f"{number}. {'With' if plan.fenced else 'Without'} the fence"
         click.secho(f"\n{title}", bold=True)
-        history = play(plan, stage, lambda at, text: click.echo(step(at, text)))
+        history = run_drill(plan, deployment, lambda at, text: click.echo(step(at, text)))
         verdict = check(history)
         if verdict.doubts or (plan.fenced and not verdict.passed):
             click.echo("\n".join(["", *terminal.render(history, verdict)]))
@@ -64,8 +64,8 @@ def _audit(history: History) -> None:
     due = account.opening + sum(payments)
     right = account.closing == due
     click.secho(
-        f"  {'RIGHT' if right else 'CORRUPTED'}: the database lists {len(payments)} payments, "
-        f"which make {due}, and its balance is {account.closing}.",
+        f"  {'RIGHT' if right else 'CORRUPTED'}: in the end there are {len(payments)} payments, "
+        f"which make {due}, and the balance is {account.closing}.",
         fg="green" if right else "red",
         bold=True,
     )

@@ -1,13 +1,11 @@
 """`coordinator doctor`: check the store and the candidates."""
 
-from dataclasses import asdict
-
 import click
 
 from coordinator._cli import exits, operating, options
-from coordinator._cli.output import print_json
+from coordinator._cli.printing import print_json
 from coordinator._model import printable
-from coordinator._operator.doctor import examine
+from coordinator.admin import Admin
 
 COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
@@ -22,21 +20,24 @@ Examples:
 @options.optional_name
 @operating.unused_node
 @operating.common
-def doctor(name: str | None, url: str, ttl: float, as_json: bool) -> int:
+def doctor(admin: Admin, name: str | None, as_json: bool) -> int:
     """Check the store, and the candidates of election NAME or of every election.
 
-    It checks reachability, quorum, the right to write, the TTL that is really granted, the
-    candidates' clocks and the store's settings. It exits with 1 on an error, but not on a warning.
+    It does what a leader does, in a scratch election: it takes a lease, renews it, joins and
+    writes. It checks quorum, members, the store's settings and the TTL that is really granted, and
+    warns of more than 1 s between any two clocks of the candidates and this host. A fence that
+    blocks an election, and a task that a wrong clock has put off, are errors.
+
+    Every finding that is not ok says what to do. It exits with 1 on an error, but not on a warning.
     """
-    findings = operating.operate(url, ttl, lambda engine: examine(engine, name, operating.LIMIT))
-    healthy = all(finding.level != "error" for finding in findings)
+    result = admin.doctor(name)
     if as_json:
-        print_json({"ok": healthy, "findings": [asdict(finding) for finding in findings]})
+        print_json(result)
     else:
-        width = max(len(finding.check) for finding in findings)
-        for finding in findings:
+        width = max(len(finding.check) for finding in result.findings)
+        for finding in result.findings:
             level = click.style(finding.level.ljust(7), fg=COLOURS[finding.level])
             click.echo(f"{level}  {finding.check:{width}}  {printable(finding.detail, 2000)}")
             if finding.advice:
                 click.echo(f"{'':{width + 9}}  -> {printable(finding.advice, 2000)}")
-    return 0 if healthy else exits.FAILED
+    return 0 if result.ok else exits.FAILED

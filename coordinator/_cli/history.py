@@ -1,33 +1,33 @@
-"""`coordinator history`: past terms and runs."""
+"""`coordinator history`: past terms, runs and what operators did."""
 
+import re
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import get_args
 
 import click
 
 from coordinator._cli import operating, options
-from coordinator._cli.operating import LIMIT
-from coordinator._cli.output import cell, print_json, span, table
-from coordinator._engine.engine import Engine
+from coordinator._cli.printing import cell, print_json, span, table
 from coordinator._errors import ConfigError
 from coordinator._model import seconds
-from coordinator._operator import reports
+from coordinator.admin import ActionRecord, Admin, RunOutcome, RunRecord, TermRecord
 
-OUTCOMES = ("succeeded", "failed", "interrupted", "skipped", "running", "undoing")
 SHOWN = 50
-READING = 120.0
-"""For all the pages of a store that has just answered. An election can have thousands of tasks."""
 
 
 def _moment(_ctx: click.Context, option: click.Parameter, text: str | None) -> datetime | None:
     if text is None:
         return None
     try:
-        moment = datetime.fromisoformat(text.strip().upper())
-        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+        return operating.parse_time(text)
     except ValueError:
         pass
+    if re.fullmatch(r"\d{8,}(\.\d*)?", text.strip()):
+        raise ConfigError(
+            f"bad {option.opts[0]} {text!r:.100}: it looks like a date or a Unix time, and not "
+            "like seconds ago. Give a time such as 2030-01-31T03:00, or a unit, as in 120d"
+        )
     try:
         return datetime.now(UTC) - timedelta(seconds=seconds(text, "time", zero=True))
     except ConfigError:
@@ -46,12 +46,12 @@ Examples:
 """
 )
 @options.name
-@click.option("--task", metavar="TASK", help="Only this task's runs.")
-@click.option("--node", metavar="NODE", help="Only this node's terms and runs.")
+@click.option("--task", metavar="TASK", help="Only this task's runs and actions.")
+@click.option("--node", metavar="NODE", help="Only this node's terms, runs and actions.")
 @click.option(
     "--outcome",
     "outcomes",
-    type=click.Choice(OUTCOMES, case_sensitive=False),
+    type=click.Choice(get_args(RunOutcome), case_sensitive=False),
     multiple=True,
     help="Only runs with this outcome. Repeatable.",
 )
@@ -61,75 +61,77 @@ Examples:
     "--limit",
     type=click.IntRange(1),
     metavar="N",
-    help=f"Only the newest N.  [default: {SHOWN}, or all with --json]",
+    help=f"Only the newest N of each kind.  [default: {SHOWN}, or all with --json]",
 )
 @operating.common
 def history(
+    admin: Admin,
     name: str,
     task: str | None,
     node: str | None,
-    outcomes: Sequence[str],
+    outcomes: Sequence[RunOutcome],
     since: datetime | None,
     until: datetime | None,
     limit: int | None,
-    url: str,
-    ttl: float,
     as_json: bool,
 ) -> None:
-    """Show the terms and runs of election NAME, oldest first. Times are in UTC."""
+    """Show the terms and runs of election NAME, and what operators did to it, oldest first.
 
-    async def read(engine: Engine) -> dict[str, Any]:
-        await engine.store.within(reports.require(engine, name, task), LIMIT)
-        return await engine.store.within(reports.history(engine, name, task), READING)
-
-    def wanted(row: dict[str, Any], first: datetime, last: datetime | None) -> bool:
-        outside = (since and last and last < since) or (until and first > until)
-        return node in (None, row["node"]) and not outside
-
-    report = operating.operate(url, ttl, read)
-    # A term whose end was never recorded was over by the time that the next began.
-    following = [term["began"] for term in report["terms"][1:]] + [None]
-    terms = [
-        term
-        for term, next_began in zip(report["terms"], following, strict=False)
-        if wanted(term, term["began"], term["ended"] or next_began)
-    ]
-    runs = [
-        run
-        for run in report["runs"]
-        if wanted(run, run["slot"], run["until"] or run["slot"])
-        and run["outcome"] in (outcomes or OUTCOMES)
-    ]
+    Times are in UTC. --since and --until take a time, or how long ago, such as 2h. A bare number is
+    seconds ago, but one of eight digits or more is a date (20300131) or is refused. With --limit or
+    --since, older runs are read only as far back as they are shown.
+    """
+    limit = limit or (None if as_json else SHOWN)
+    past = admin.history(
+        name, task=task, node=node, outcomes=outcomes, since=since, until=until, limit=limit
+    )
     if as_json:
-        start = -limit if limit else 0
-        return print_json({**report, "terms": terms[start:], "runs": runs[start:]})
-    limit = limit or SHOWN
-    header = ("NODE", "TOKEN", "BEGAN", "LASTED", "WHY IT ENDED")
-    _section("terms", header, [_term(term) for term in terms], limit)
+        return print_json(past)
+    header = "NODE", "TOKEN", "BEGAN", "LASTED", "WHY IT ENDED"
+    _section("terms", header, [*map(_term, past.terms)], past.older_terms)
     click.echo()
-    columns = ("TASK", "SLOT", "NODE", "ATTEMPT", "TOOK", "OUTCOME", "DETAIL")
-    _section("runs", columns, [_run(run) for run in runs], limit)
+    columns = "TASK", "SLOT", "NODE", "ATTEMPT", "TOOK", "OUTCOME", "DETAIL"
+    _section("runs", columns, [*map(_run, past.runs)], past.older_runs)
+    if past.actions:
+        click.echo()
+        header = "WHEN", "WHO", "DID", "DETAIL", "REASON"
+        _section("actions", header, [*map(_action, past.actions)], past.older_actions)
 
 
-def _section(what: str, header: Sequence[str], rows: list[tuple[object, ...]], limit: int) -> None:
-    click.echo("\n".join(table(header, rows[-limit:])) if rows else f"No {what}.")
-    if len(rows) > limit:
-        click.echo(f"(the newest {limit:,} of {len(rows):,} {what}; raise --limit for more)")
+def _section(
+    what: str, header: Sequence[str], rows: list[tuple[object, ...]], older: int | None
+) -> None:
+    click.echo("\n".join(table(header, rows)) if rows else f"No {what}.")
+    if older != 0:
+        among = f" of {len(rows) + older:,}" if older else ""
+        click.echo(f"(the newest {len(rows):,}{among} {what}; raise --limit for more)")
 
 
-def _took(row: dict[str, Any]) -> str | None:
-    return None if row["seconds"] is None else span(row["seconds"])
+def _took(row: TermRecord | RunRecord) -> str | None:
+    return None if row.seconds is None else span(row.seconds)
 
 
-def _term(term: dict[str, Any]) -> tuple[object, ...]:
-    return term["node"], term["token"], term["began"], _took(term), term["reason"] or "(leads now)"
+def _term(term: TermRecord) -> tuple[object, ...]:
+    return term.node, term.token, term.began, _took(term), term.reason or "(leads now)"
 
 
-def _run(run: dict[str, Any]) -> tuple[object, ...]:
-    details = [run["error"], *(f"undo failed: {error}" for error in run["undo_errors"])]
-    if run["count"] != 1:
-        details.append(f"{run['count'] or 'over 1,000'} slots, to {cell(run['until'])}")
-    if run["trigger"]:
-        details.append("at the term's start" if run["trigger"].startswith("term-") else "triggered")
+def _run(run: RunRecord) -> tuple[object, ...]:
+    details = [run.error, *(f"undo failed: {error}" for error in run.undo_errors)]
+    if run.count != 1:
+        details.append(f"{run.count or 'over 1,000'} slots, to {cell(run.until)}")
+    if run.trigger:
+        details.append("at the term's start" if run.trigger.startswith("term-") else "triggered")
+    if run.rerun:
+        details.append("run again")
     detail = "; ".join(filter(None, details))
-    return run["task"], run["slot"], run["node"], run["attempt"], _took(run), run["outcome"], detail
+    return run.task, run.slot, run.node, run.attempt, _took(run), run.outcome, detail
+
+
+def _action(action: ActionRecord) -> tuple[object, ...]:
+    details = [
+        f"slot {cell(action.slot)}" if action.slot else None,
+        f"until {cell(action.ends)}" if action.ends else None,
+        "withdrawn" if action.withdrawn else None,
+    ]
+    did = " ".join(filter(None, (action.action, action.task, action.node)))
+    return action.at, action.by, did, "; ".join(filter(None, details)), action.reason

@@ -1,60 +1,48 @@
-"""The library logs through `logging` and configures nothing. The command renders those records."""
+"""`coordinator logs`: the output of a run, from any host."""
 
-import logging
-import os
-import sys
-from typing import Any
+import re
+from datetime import datetime
 
-import structlog
-from structlog.typing import EventDict
+import click
 
-from coordinator._engine.events import describe
+from coordinator._cli import operating, options
+from coordinator._cli.printing import cell
 from coordinator._model import printable
-
-_OURS = ("event", "level", "timestamp", "logger", "exception")
-
-
-def configure(style: str, level: str) -> None:
-    """Send logs to standard error, one line each. Only the debug level shows tracebacks."""
-    debug = level == "debug"
-
-    def unpack(_logger: object, _method: str, entry: EventDict) -> EventDict:
-        record: logging.LogRecord = entry["_record"]
-        entry["event"] = getattr(record, "coordinator_event", entry["event"])
-        for key, value in getattr(record, "coordinator_fields", {}).items():
-            entry[f"{key}_" if key in _OURS else key] = value
-        if not record.name.startswith("coordinator"):
-            entry["logger"] = record.name
-        if not debug and (failure := entry.pop("exc_info", None)) and failure[1]:
-            entry.setdefault("error", describe(failure[1]))
-        return entry
-
-    render: list[Any] = [structlog.processors.JSONRenderer(default=str)]
-    if style == "text":
-        colors = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
-        render = [_make_printable, structlog.dev.ConsoleRenderer(24, colors, sort_keys=False)]
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(
-        structlog.stdlib.ProcessorFormatter(
-            foreign_pre_chain=[
-                structlog.processors.TimeStamper("iso"),
-                structlog.stdlib.add_log_level,
-                unpack,
-                structlog.processors.format_exc_info,
-            ],
-            processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *render],
-        )
-    )
-    # Drivers repeat what the engine reports, and at their lower levels they log credentials.
-    logging.basicConfig(
-        handlers=[handler], level=logging.WARNING if debug else logging.CRITICAL, force=True
-    )
-    for name in ("coordinator", "coordinator_backends"):
-        logging.getLogger(name).setLevel(level.upper())
+from coordinator.admin import Admin
 
 
-def _make_printable(_logger: object, _method: str, entry: EventDict) -> EventDict:
-    return {
-        key: value if key == "exception" else printable(str(value), 10_000)
-        for key, value in entry.items()
-    }
+@click.command(
+    epilog="""\b
+Examples:
+  coordinator logs nightly backup
+  coordinator logs nightly backup --slot 2030-01-31T03:00
+  coordinator logs nightly backup --json | jq -r .stderr
+"""
+)
+@options.name
+@click.argument("task")
+@operating.slot("Of this slot.  [default: the newest run that has output]")
+@operating.unused_node
+@operating.common
+def logs(admin: Admin, name: str, task: str, slot: datetime | None, as_json: bool) -> None:
+    """Show the end of what a run of TASK wrote, or its traceback.
+
+    Each line starts with its stream, and control characters are shown as escapes. --json gives the
+    text as it was written. This exits with 1 if no output is kept.
+    """
+    result = admin.logs(name, task, slot=slot)
+    lines = [
+        f"{name}: {task}, slot {cell(result.slot)}, attempt {result.attempt} on "
+        f"{cell(result.node)}: {result.outcome}"
+        + (f": {cell(result.error)}" if result.error else "")
+    ]
+    if result.truncated:
+        lines.append("(earlier output was left out)")
+    streams = {"stdout": result.stdout, "stderr": result.stderr, "traceback": result.traceback}
+    for stream, text in streams.items():
+        for line in re.split(r"\r?\n", text.rstrip("\r\n")) if text else ():
+            spaced = line.expandtabs()
+            lines.append(f"{stream} | {printable(spaced, len(spaced))}")
+    if not any(streams.values()):
+        lines.append("(it wrote nothing)")
+    operating.report(as_json, result, *lines)

@@ -26,6 +26,7 @@ Give each job its own NAME, and the schedule that the host's cron calls it on.
 @wrapping.tz
 @options.store
 @wrapping.drain
+@wrapping.keep_output
 @options.logs("error")
 def once(
     name: str,
@@ -44,7 +45,7 @@ def once(
     import asyncio
 
     from coordinator._commands.once import run_once
-    from coordinator._decisions.schedule import parse_schedule
+    from coordinator._tasks.schedule import parse_schedule
     from coordinator.aio import Coordinator
 
     check_name(name, "election")

@@ -61,10 +61,16 @@ fences = _shared(
     metavar="URL",
     type=_Lines(),
     multiple=True,
-    help="A fence: postgresql://, sqlite://, redis://, file:///FOLDER or python:MODULE:NAME. "
-    "Repeatable.",
+    help="A fence: postgresql://, mysql://, sqlite://, redis://, file:///FOLDER or "
+    "python:MODULE:NAME. Repeat it, or put one on each line of the variable.",
 )
-listen = _shared("--listen", metavar="HOST:PORT", help="Serve /metrics, /healthz and /leader.")
+listen = _shared(
+    "--listen", metavar="HOST:PORT", help="Serve /metrics, /healthz, /readyz and /leader."
+)
+listen_for_queues = click.option(
+    "--listen", metavar="HOST:PORT", help="Serve /metrics, with depth, age and dead letters."
+)
+database = _shared("--database", metavar="URL", help="The database that holds the queues.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
@@ -99,11 +105,11 @@ def logs(level: str = "info") -> Callable[[Any], Any]:
             type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
             default=level,
             show_default=True,
-            help="The least that is logged.",
+            help="The least that is logged. Only debug shows tracebacks.",
         )
         @functools.wraps(command)
         def with_logs(*args: Any, log_format: str, log_level: str, **kwargs: Any) -> Any:
-            from coordinator._cli.logs import configure
+            from coordinator._cli.log_format import configure
 
             configure(log_format, log_level)
             return command(*args, **kwargs)

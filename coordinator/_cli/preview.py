@@ -3,16 +3,17 @@
 import sys
 from datetime import UTC, datetime
 from functools import cache
+from urllib.parse import urlsplit
 
 import click
 from cronsim import CronSim
 
 from coordinator._cli import options, wrapping
-from coordinator._cli.output import cell, print_json
+from coordinator._cli.printing import cell, print_json
 from coordinator._commands import crontab
-from coordinator._decisions.schedule import Cron, EachTerm, Every, Schedule, zone
 from coordinator._errors import ConfigError
 from coordinator._model import printable, to_datetime, to_ms
+from coordinator._tasks.schedule import Cron, EachTerm, Every, Schedule, zone
 
 MAX_COUNT = 1000
 MAX_TIMES = 200_000
@@ -48,6 +49,8 @@ def preview(
 ) -> None:
     """Show each entry of a crontab in words, with its next times. This needs no store."""
     if file == "-":
+        if sys.stdin is None:
+            raise ConfigError("standard input is closed: pipe a crontab in, or name its file")
         table = crontab.read(sys.stdin.buffer, "standard input", tz=tz, user_column=user_column)
     else:
         table = crontab.load(file, tz=tz, user_column=user_column)
@@ -91,9 +94,11 @@ def _read_time(text: str | None, tz: str) -> int:
     return to_ms(moment if moment.tzinfo else moment.replace(tzinfo=zone(tz)))
 
 
-def _show(entry: crontab.Entry, times: list[datetime]) -> str:
+def _show(entry: crontab.CrontabEntry, times: list[datetime]) -> str:
     rows = [("when", _in_words(entry)), ("user", entry.user), ("runs", entry.command)]
-    rows += [("input", entry.stdin)]
+    retry = f"up to {entry.retries} times, first after {entry.backoff:g}s" if entry.retries else ""
+    ping = entry.ping and (urlsplit(entry.ping).hostname or entry.ping)
+    rows += [("input", entry.stdin), ("retry", retry), ("ping", ping), ("hook", entry.on_failure)]
     for index, moment in enumerate(times):
         local = f"{moment.astimezone(zone(entry.tz)):%a %Y-%m-%d %H:%M:%S %Z}"
         rows.append(("" if index else "next", f"{cell(moment)}  {local}"))
@@ -101,7 +106,7 @@ def _show(entry: crontab.Entry, times: list[datetime]) -> str:
     return "\n".join([f"line {entry.line}: {entry.name}", *details])
 
 
-def _in_words(entry: crontab.Entry) -> str:
+def _in_words(entry: crontab.CrontabEntry) -> str:
     match entry.schedule:
         case Cron(expression=expression):
             return f"{CronSim(expression, datetime.min).explain()} ({entry.tz})"

@@ -1,18 +1,15 @@
 """`coordinator token-floor`: the way back after a store was restored, wiped or replaced."""
 
-import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 import click
 
-from coordinator._address import Address, redact
+from coordinator._address import redact
 from coordinator._cli import operating, options
 from coordinator._cli.fences import open_fence
-from coordinator._cli.output import print_json
-from coordinator._engine import keys
-from coordinator._engine.engine import Engine
-from coordinator._errors import ConfigError, Conflict
-from coordinator._operator import controls
+from coordinator._errors import ConfigError
+from coordinator.admin import Admin, FenceToken
 
 
 @click.command(
@@ -25,9 +22,12 @@ Examples:
 )
 @options.name
 @options.fences
+@operating.reason
 @operating.unused_node
 @operating.common
-def token_floor(name: str, fences: Sequence[str], url: str, ttl: float, as_json: bool) -> None:
+def token_floor(
+    admin: Admin, name: str, fences: Sequence[str], reason: str | None, as_json: bool
+) -> None:
     """Make the fences of election NAME trust this store, and lift its tokens above theirs.
 
     Run it after the store was restored, wiped or replaced, and give every fence of the election.
@@ -37,30 +37,16 @@ def token_floor(name: str, fences: Sequence[str], url: str, ttl: float, as_json:
     if not fences:
         raise ConfigError("no fence: pass --fence URL for each one, or set COORDINATOR_FENCE")
     opened = [open_fence(each) for each in fences]
-    for where, fence in zip(fences, opened, strict=True):
-        path = getattr(fence, "_path", None) if where.lower().startswith("sqlite") else None
-        if path and not os.path.exists(path):
-            raise ConfigError(f"there is no SQLite file {str(path)!r}: check the --fence URL")
+    for where in fences:
+        # Opening it would make an empty one, which has seen no token.
+        if where.lower().startswith("sqlite"):
+            from coordinator._sql.engines import file_of, parse
 
-    async def lift(engine: Engine) -> tuple[str, list[int]]:
-        await engine.store.within(engine.records.get(keys.control(name)), operating.LIMIT)
-        work = controls.token_floor(engine, name, opened)
-        # Each fence may have to wait out a frozen writer.
-        limit = operating.LIMIT + 2 * ttl * len(opened)
-        return engine.namespace, await engine.store.within(work, limit)
-
-    # A new server has no tables yet, but a mistyped file must not become the store that is trusted.
-    create = not Address.parse(url).scheme.startswith("sqlite")
-    namespace, tokens = operating.operate(url, ttl, lift, create=create)
-    if not any(tokens):
-        raise Conflict(
-            f"no fence has ever seen election {name!r} of namespace {namespace!r}: check the name "
-            "and the --fence URL, and that --url has the same namespace as the old store"
-        )
-    held = list(zip(map(redact, fences), tokens, strict=True))
-    if as_json:
-        rows = [{"fence": where, "token": token} for where, token in held]
-        return print_json({"election": name, "floor": max(tokens), "fences": rows})
-    for where, token in held:
-        click.echo(f"{where} {f'held token {token}' if token else 'had never seen this election'}")
-    click.echo(f"{name}: tokens now start above {max(tokens)}. Candidates need no restart.")
+            if (path := file_of(parse(where.strip()))) and not path.exists():
+                raise ConfigError(f"there is no SQLite file {str(path)!r}: check the --fence URL")
+    result = admin.token_floor(name, opened, reason=reason)
+    held = tuple(map(FenceToken, map(redact, fences), (each.token for each in result.fences)))
+    said = (f"held token {it.token}" if it.token else "had never seen this election" for it in held)
+    lines = [f"{each.fence} {what}" for each, what in zip(held, said, strict=True)]
+    lines.append(f"{name}: tokens now start above {result.floor}. Candidates need no restart.")
+    operating.report(as_json, replace(result, fences=held), *lines)

@@ -6,12 +6,14 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from datetime import UTC
 from typing import Any, BinaryIO
 
-from coordinator._commands import fields
-from coordinator._decisions.schedule import NICKNAMES, Cron, EachTerm, Every, Schedule, zone
+from coordinator._commands import entry_options, fields
 from coordinator._errors import ConfigError
-from coordinator._model import CatchUp, check_name, printable, seconds
+from coordinator._model import CatchUp, KeepOutput, printable
+from coordinator._tasks.masking import is_secret
+from coordinator._tasks.schedule import NICKNAMES, Cron, EachTerm, Every, Schedule, zone
 
 MAX_BYTES = 4 * 1024 * 1024
 MAX_LINE = 32 * 1024
@@ -26,6 +28,9 @@ _TIME_FIELD = re.compile(
     re.IGNORECASE,
 )
 _NICKNAMES = ("@reboot", *NICKNAMES)
+_NO_BREAK_SPACE = "the command holds a no-break space, which a shell does not take for a space"
+_ROOT_AS_COMMAND = "'root' is read as a command: is --user-column missing?"
+_EVERY_IN_ZONE = "@every counts from 1970 in UTC, in any zone: for a local time, write five fields"
 _IGNORED = {
     "MAILTO": "MAILTO has no effect: output goes to the log, and no mail is sent",
     "RANDOM_DELAY": "RANDOM_DELAY has no effect: to spread entries out, write ~ as the minute",
@@ -34,7 +39,7 @@ _IGNORED = {
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class CrontabEntry:
     line: int = field(compare=False)
     name: str
     when: str
@@ -50,12 +55,26 @@ class Entry:
     timeout: float | None = None
     catch_up: CatchUp = "latest"
     overlap: bool = False
+    retries: int = 0
+    backoff: float = 10.0
+    keep_output: KeepOutput | None = None
+    ping: str | None = field(default=None, repr=False)
+    """A URL, or until the runner has looked it up, `$NAME`."""
+    on_failure: str | None = field(default=None, repr=False)
+    notify_timeout: float = 60.0
+
+    @property
+    def secrets(self) -> list[str]:
+        values = [value for name, value in self.variables.items() if is_secret(name, value)]
+        return (
+            [*values, self.ping, self.ping.partition("?")[0].rstrip("/")] if self.ping else values
+        )
 
 
 @dataclass(frozen=True, slots=True)
 class Crontab:
     source: str
-    entries: tuple[Entry, ...]
+    entries: tuple[CrontabEntry, ...]
     warnings: tuple[str, ...]
 
 
@@ -71,7 +90,10 @@ def read(
     file: BinaryIO, source: str, *, tz: str | None = None, user_column: bool = False
 ) -> Crontab:
     zone(tz := tz or "UTC")
-    data = file.read(MAX_BYTES + 1)
+    try:
+        data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read the crontab {source!r}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(
             f"{source} is larger than a crontab may be ({MAX_BYTES // 2**20} MiB): "
@@ -84,7 +106,9 @@ def read(
         try:
             reader.take(number, line)
         except ConfigError as error:
-            raise ConfigError(f"{place(source, number)}: {error}") from None
+            # The message may quote a ping's URL, as when that is on a line of its own.
+            cause = re.sub(r"(?i)(https?://)[^\s']*", r"\1***", str(error))
+            raise ConfigError(f"{place(source, number)}: {cause}") from None
     return reader.finish()
 
 
@@ -101,7 +125,7 @@ class _Reader:
         self._options: dict[str, Any] = {}
         self._options_line = 0
         self._named: dict[str, int] = {}
-        self._entries: list[Entry] = []
+        self._entries: list[CrontabEntry] = []
         self._warnings: dict[str, int] = {}
 
     def take(self, number: int, line: str) -> None:
@@ -111,7 +135,7 @@ class _Reader:
             raise ConfigError(f"it is over {MAX_LINE:,} bytes long: move it to a script")
         line = line.strip()
         if options := _OPTIONS.fullmatch(line):
-            self._options |= _read_options(options[1])
+            self._options |= entry_options.read(options[1])
             self._options_line = number
         elif self._options and _DISABLED.fullmatch(line):
             self._options = {}  # They were this entry's, and must not pass to the next.
@@ -167,25 +191,28 @@ class _Reader:
         if not command:
             raise ConfigError("no command comes before the %: write \\% for a percent sign")
         if "\N{NO-BREAK SPACE}" in command:
-            text = "the command holds a no-break space, which a shell does not take for a space"
-            self._warnings.setdefault(text, number)
+            self._warnings.setdefault(_NO_BREAK_SPACE, number)
         if not self._user_column and command.split()[0] == "root":
-            self._warnings.setdefault(
-                "'root' is read as a command: is --user-column missing?", number
-            )
+            self._warnings.setdefault(_ROOT_AS_COMMAND, number)
 
         own_tz = self._variables.get("CRON_TZ", "")
         tz = own_tz or self._default_tz
         digest = hashlib.sha256(json.dumps([when, own_tz, user, command, stdin]).encode())
         options, self._options = self._options, {}
+        if "backoff" in options and not options.get("retries"):
+            self._warnings.setdefault("backoff has no effect without retries", number)
         if name := options.pop("name", None):
             if self._named.setdefault(name, number) != number:
                 raise ConfigError(_taken(name, self._named[name]))
         else:
             name = f"{_program(command)}-{digest.hexdigest()[:10]}"
+        # Only after the name is settled: names key histories, and go by the command as written.
+        command = command.replace("\\\\", "\\")
         schedule = self._schedule(number, when, tz, name)
+        if isinstance(schedule, Every) and schedule.interval > 3_600_000 and zone(tz) is not UTC:
+            self._warnings.setdefault(_EVERY_IN_ZONE, number)
         self._entries.append(
-            Entry(
+            CrontabEntry(
                 number, name, when, schedule, tz, user, command, stdin, self._variables, **options
             )
         )
@@ -247,26 +274,3 @@ def _program(command: str) -> str:
 
 def _taken(name: str, line: int) -> str:
     return f"the name {name!r} is that of line {line} too: give each entry its own"
-
-
-def _read_options(text: str) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    for word in re.sub(r"\s*=\s*", "=", text).replace(",", " ").split():
-        key, _, value = word.partition("=")
-        key, value = key.lower().replace("-", "_"), value.strip("\"'")
-        if key == "name":
-            options[key] = check_name(value, "task")
-        elif key == "timeout":
-            options[key] = seconds(value, key)
-        elif key == "attempts" and re.fullmatch("[1-9][0-9]?", value):
-            options[key] = int(value)
-        elif key == "catch_up" and value.lower() in ("latest", "all", "none"):
-            options[key] = value.lower()
-        elif key == "overlap" and value.lower() in ("true", "false"):
-            options[key] = value.lower() == "true"
-        else:
-            raise ConfigError(
-                f"bad option {word!r:.80}: use name=NAME, timeout=DURATION, attempts=1..99, "
-                "catch_up=latest|all|none or overlap=true|false"
-            )
-    return options

@@ -2,9 +2,11 @@
 
 import os
 import pwd
+from collections.abc import Mapping
 from datetime import datetime
+from typing import Any
 
-from coordinator._commands.crontab import Entry
+from coordinator._commands.crontab import CrontabEntry
 from coordinator._errors import ConfigError
 from coordinator._model import Stamp
 from coordinator._watchdog import Launch
@@ -29,6 +31,18 @@ def of_run(stamp: Stamp, key: str, scheduled_at: datetime) -> dict[str, str]:
     }
 
 
+def of_failure(ended: Mapping[str, Any]) -> dict[str, str]:
+    """For a failure hook, from the event "run ended". It gets no token: it may outlast the term."""
+    return {
+        "COORDINATOR_ELECTION": ended["election"],
+        "COORDINATOR_TASK": ended["task"],
+        "COORDINATOR_RUN_KEY": ended["run"],
+        "COORDINATOR_ATTEMPT": str(ended["attempt"]),
+        "COORDINATOR_OUTCOME": ended["outcome"],
+        "COORDINATOR_ERROR": ended["error"] or "",
+    }
+
+
 def account(user: str | None) -> pwd.struct_passwd | None:
     """The stated user's account, or else ours if we have one. It may ask a directory server."""
     if user is None:
@@ -50,7 +64,7 @@ def account(user: str | None) -> pwd.struct_passwd | None:
     return found
 
 
-def launch_of(entry: Entry, told: dict[str, str]) -> Launch:
+def launch_of(entry: CrontabEntry, command: str, told: dict[str, str]) -> Launch:
     """Looks the user up afresh, so an account that was removed is refused from then on."""
     owner = account(entry.user)
     identity = None
@@ -64,4 +78,4 @@ def launch_of(entry: Entry, told: dict[str, str]) -> Launch:
     if owner:
         env |= {"LOGNAME": owner.pw_name, "USER": owner.pw_name}
     home = env["HOME"] if os.path.isdir(env["HOME"]) else "/"
-    return Launch([env["SHELL"] or "/bin/sh", "-c", entry.command], env, home, identity)
+    return Launch([env["SHELL"] or "/bin/sh", "-c", command], env, home, identity)

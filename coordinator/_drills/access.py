@@ -8,11 +8,12 @@ from functools import partial
 from typing import TypeVar
 
 from coordinator import Coordinator
-from coordinator._drills.history import Slots
-from coordinator._drills.stage import ELECTION
-from coordinator._engine.engine import Engine
-from coordinator._lab.sandbox import Errand
-from coordinator._operator import controls, reports
+from coordinator._admin import controls, reports
+from coordinator._drills.deployment import ELECTION
+from coordinator._drills.observations import Slots
+from coordinator._election.tickets import holder
+from coordinator._servers.sandbox import Errand
+from coordinator._store.client import Client
 
 T = TypeVar("T")
 
@@ -20,41 +21,41 @@ _LIMIT = 10
 _TO_ERASE = "COORDINATOR_DRILL_ERASE"
 
 
-def _ask(url: str, work: Callable[[Engine], Awaitable[T]], limit: float = _LIMIT) -> T:
+def _ask(url: str, work: Callable[[Client], Awaitable[T]], limit: float = _LIMIT) -> T:
     co = Coordinator(url, node="drill")
-    engine = co._engine
+    client = co._client
 
     async def ask() -> T:
-        return await engine.store.within(work(engine), limit)
+        return await client.store.within(work(client), limit)
 
     try:
-        return engine.runtime.run(ask())
+        return client.runtime.run(ask())
     finally:
         co.stop()
 
 
 def granted_ttl(url: str, ttl: float) -> float:
-    async def try_one(engine: Engine) -> float:
-        store = engine.store
+    async def try_one(client: Client) -> float:
+        store = client.store
         lease = await store.attempt(store.backend.grant(ttl))
         await store.attempt(store.backend.revoke(lease))
         return lease.ttl
 
-    return _ask(url, lambda engine: engine.store.retry(partial(try_one, engine)))
+    return _ask(url, lambda client: client.store.retry(partial(try_one, client)))
 
 
 def queue(url: str) -> list[str]:
-    status = _ask(url, lambda engine: reports.status(engine, ELECTION))
-    return [candidate["node"] for candidate in status["candidates"]]
+    tickets = _ask(url, lambda client: reports.queue_of(client, ELECTION))
+    return [holder(ticket).node for ticket in tickets]
 
 
-def hand_over(url: str, target: str, limit: float) -> float:
+def hand_over(url: str, election: str, target: str, limit: float) -> float:
     """Return when the request was made, which leaves out the time that it took to connect."""
 
-    async def request(engine: Engine) -> float:
-        await reports.queue_of(engine, ELECTION)
+    async def request(client: Client) -> float:
+        await reports.queue_of(client, election)
         asked = time.monotonic()
-        await controls.handover(engine, ELECTION, target)
+        await controls.handover(client, election, target)
         return asked
 
     return _ask(url, request, limit + _LIMIT)
@@ -64,13 +65,13 @@ def slots(url: str) -> list[Slots]:
     """The final records that the store still holds."""
     return [
         Slots(run["task"], run["slot"], run.get("until", run["slot"]), run["outcome"])
-        for run in _ask(url, lambda engine: reports.runs(engine, ELECTION))
+        for run in _ask(url, lambda client: reports.runs(client, ELECTION))
         if "state" not in run and not run.get("retried")
     ]
 
 
 def erase(url: str) -> None:
-    _ask(url, lambda engine: engine.store.retry(engine.store.backend.erase), 3 * _LIMIT)
+    _ask(url, lambda client: client.store.retry(client.store.backend.erase), 3 * _LIMIT)
 
 
 def eraser(url: str) -> Errand:

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import sqlalchemy as sql
 
-from coordinator._drills.history import Account, Entry
+from coordinator._drills.observations import Account, LedgerEntry
 
 TASK = "transfer"
 AMOUNT = 10
@@ -58,18 +58,18 @@ class Bank:
             query = _ledger.select().where(_ledger.c.run == run, _ledger.c.step == step)
             return db.execute(query).first() is not None
 
-    def post(self, tx: sql.Connection, entry: Entry, balance: int) -> None:
+    def post(self, tx: sql.Connection, entry: LedgerEntry, balance: int) -> None:
         """Overwrite the balance, as code does that trusts it is the only writer."""
         # Updating every account locks them all, which puts the ledger's ids in commit order.
         new = sql.case((_accounts.c.name == entry.account, balance), else_=_accounts.c.balance)
         tx.execute(_accounts.update().values(balance=new))
         tx.execute(_ledger.insert().values(asdict(entry)))
 
-    def ledger(self) -> tuple[Entry, ...]:
+    def ledger(self) -> tuple[LedgerEntry, ...]:
         columns = [column for column in _ledger.c if column.name != "id"]
         with self.engine.connect() as db:
             rows = db.execute(sql.select(*columns).order_by(_ledger.c.id))
-            return tuple(Entry(**row) for row in rows.mappings())
+            return tuple(LedgerEntry(**row) for row in rows.mappings())
 
     def accounts(self) -> tuple[Account, ...]:
         return tuple(Account(name, start, self.balance(name)) for name, start in OPENING.items())

@@ -1,12 +1,13 @@
 """Judges a history against the six promises. It knows nothing of how the engine keeps them."""
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal, TypeAlias
 
-from coordinator._drills.history import Attempt, Belief, Entry, History, Task
+from coordinator._drills.observations import Attempt, Belief, History, LedgerEntry, ObservedTask
 
 Outcome: TypeAlias = Literal["held", "broke", "could not tell"]
 
@@ -21,19 +22,23 @@ class Judgement:
     outcome: Outcome
     details: tuple[str, ...]
     """Each breach, or else one line on what was seen or missing. Escape them before showing."""
+    visible: bool = True
+    """False if this kind of drill cannot see the promise, which then counts for nothing."""
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
     outcome: Outcome
     promises: tuple[Judgement, ...]
+    findings: tuple[str, ...]
+    """What broke besides the promises: the user's own check, or their limit on failover."""
     doubts: tuple[str, ...]
     """Why the drill proves nothing even if no promise broke."""
     terms: tuple[Belief, ...]
     """Each term's whole belief, in order of beginning."""
     failover_seconds: tuple[float, ...]
     stale_writes_refused: int
-    stale_entries: tuple[Entry, ...]
+    stale_entries: tuple[LedgerEntry, ...]
 
     @property
     def passed(self) -> bool:
@@ -47,13 +52,14 @@ class Verdict:
             "stale_writes_refused": self.stale_writes_refused,
             "stale_writes_landed": len(self.stale_entries),
             "promises": [asdict(promise) for promise in self.promises],
+            "findings": list(self.findings),
             "doubts": list(self.doubts),
         }
 
 
 def check(history: History) -> Verdict:
     terms, stale = _terms(history), list(_stale(history))
-    promises = (
+    promises = [
         _judge(1, "Tokens rise", _falling_tokens(terms), len(terms), "term"),
         _judge(
             2,
@@ -67,7 +73,7 @@ def check(history: History) -> Verdict:
             4,
             "Every slot is accounted for",
             (breach for task in history.tasks for breach in _unaccounted(history, task)),
-            sum(max(0, (task.last - task.first) // task.every + 1) for task in history.tasks),
+            sum(len(task.due) for task in history.tasks),
             "slot",
         ),
         _judge(
@@ -78,21 +84,31 @@ def check(history: History) -> Verdict:
             "effect",
         ),
         _somebody_leads(history, terms),
-    )
+    ]
+    reasons = {each.promise: each.reason for each in history.unseen}
+    promises = [
+        replace(each, outcome="could not tell", details=(reasons[each.number],), visible=False)
+        if each.number in reasons and each.outcome != "broke"
+        else each
+        for each in promises
+    ]
+    findings = tuple(_findings(history))
     doubts = [
         f"the fault {fault.name} did not take effect on {fault.node or 'the store'}"
         for fault in history.faults
         if not fault.took_effect
     ]
     doubts += _unseen_terms(history, terms)
+    doubts += [f"your check {c.summary} {c.when}" for c in history.checks if c.status is None]
     doubts += history.doubts
     if not history.faults:
         doubts.append("no fault was injected")
-    outcomes = {promise.outcome for promise in promises}
+    outcomes = {promise.outcome for promise in promises if promise.visible}
     outcome: Outcome = "could not tell" if doubts or "could not tell" in outcomes else "held"
     return Verdict(
-        outcome="broke" if "broke" in outcomes else outcome,
-        promises=promises,
+        outcome="broke" if findings or "broke" in outcomes else outcome,
+        promises=tuple(promises),
+        findings=findings,
         doubts=tuple(doubts),
         terms=tuple(terms),
         failover_seconds=tuple(_failovers(history, terms)),
@@ -109,17 +125,23 @@ def _judge(number: int, promise: str, breaches: Iterator[str], seen: int, what: 
     return Judgement(number, promise, "held", (f"{seen} {what}{'s' * (seen > 1)} checked",))
 
 
+def _findings(history: History) -> Iterator[str]:
+    if broken := next((each for each in history.checks if each.broke), None):
+        freeze = next((each for each in history.freezes if each.check == broken), None)
+        when = f"after a freeze of {freeze.place}, {freeze.moment}" if freeze else broken.when
+        yield f"Your check {broken.summary} {when}"
+        if freeze and freeze.cause:
+            yield f"Likely cause: {freeze.cause}."
+    if (limit := history.max_failover) is not None and (history.leaderless or 0) > limit:
+        yield f"There was no leader for {history.leaderless:.2f} s, past the limit of {limit:g} s"
+
+
 def _terms(history: History) -> list[Belief]:
-    """A term never revives, so it was active all the way between any two sightings."""
-    sightings = defaultdict(list)
-    for belief in history.beliefs:
-        sightings[belief.node, belief.token].append(belief)
-    terms = [
-        Belief(node, token, min(b.since for b in seen), max(b.until for b in seen))
-        for (node, token), seen in sightings.items()
-    ]
+    terms: dict[tuple[str, int], Belief] = {}
+    for seen in history.beliefs:
+        terms[seen.node, seen.token] = seen.joined(terms.get((seen.node, seen.token), seen))
     # A lone sighting that a pause interrupted is dated by when it was asked for.
-    return sorted(terms, key=lambda term: (min(term.since, term.until), term.token))
+    return sorted(terms.values(), key=lambda term: (min(term.since, term.until), term.token))
 
 
 def _unseen_terms(history: History, terms: list[Belief]) -> Iterator[str]:
@@ -139,9 +161,9 @@ def _falling_tokens(terms: list[Belief]) -> Iterator[str]:
             )
 
 
-def _stale(history: History) -> Iterator[tuple[Entry, Entry]]:
+def _stale(history: History) -> Iterator[tuple[LedgerEntry, LedgerEntry]]:
     """Each change that a resource took from an older term, with the newer one before it."""
-    newest: dict[str, Entry] = {}
+    newest: dict[str, LedgerEntry] = {}
     for entry in history.ledger:
         if entry.token:
             top = newest.setdefault(entry.resource, entry)
@@ -152,7 +174,7 @@ def _stale(history: History) -> Iterator[tuple[Entry, Entry]]:
 
 
 def _stale_writes(
-    history: History, terms: list[Belief], stale: list[tuple[Entry, Entry]]
+    history: History, terms: list[Belief], stale: list[tuple[LedgerEntry, LedgerEntry]]
 ) -> Iterator[str]:
     for entry, top in stale:
         yield (
@@ -207,7 +229,7 @@ def _overlaps(terms: list[Belief]) -> Iterator[str]:
             longest = term
 
 
-def _attempts(history: History, task: Task) -> dict[int, list[Attempt]]:
+def _attempts(history: History, task: ObservedTask) -> dict[int, list[Attempt]]:
     by_slot = defaultdict(list)
     for attempt in history.attempts:
         if attempt.task == task.name:
@@ -215,20 +237,20 @@ def _attempts(history: History, task: Task) -> dict[int, list[Attempt]]:
     return by_slot
 
 
-def _unaccounted(history: History, task: Task) -> Iterator[str]:
+def _unaccounted(history: History, task: ObservedTask) -> Iterator[str]:
     records = sorted((r for r in history.slots if r.task == task.name), key=lambda r: r.first)
     for earlier, later in pairwise(records):
         if later.first <= earlier.last:
             yield f"slot {later.first} of {task.name} is both {earlier.outcome} and {later.outcome}"
-    due = task.first
+    due, covered = task.due, 0
     for record in records:
         if record.outcome != "skipped" and record.last != record.first:
             yield f"slots {record.first} to {record.last} of {task.name} {record.outcome} as one"
-        if due < record.first and due <= task.last:
-            yield f"{task.name} has no record from slot {due} until slot {record.first}"
-        due = max(due, record.last + task.every)
-    if due <= task.last:
-        yield f"{task.name} has no record from slot {due} on"
+        if covered < len(due) and due[covered] < record.first:
+            yield f"{task.name} has no record from slot {due[covered]} until slot {record.first}"
+        covered = max(covered, bisect_right(due, record.last))
+    if covered < len(due):
+        yield f"{task.name} has no record from slot {due[covered]} on"
 
     by_slot = _attempts(history, task)
     ended = {record.first: record.outcome for record in records}
@@ -250,7 +272,7 @@ def _unaccounted(history: History, task: Task) -> Iterator[str]:
                     yield f"attempt {number} at {name} was started {count} times"
 
 
-def _wrong_effects(history: History, stale: list[tuple[Entry, Entry]]) -> Iterator[str]:
+def _wrong_effects(history: History, stale: list[tuple[LedgerEntry, LedgerEntry]]) -> Iterator[str]:
     effects: dict[tuple[str, str], list[str]] = defaultdict(list)
     for entry in history.ledger:
         if entry.step:

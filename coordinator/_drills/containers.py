@@ -8,16 +8,16 @@ from contextlib import contextmanager, suppress
 from ipaddress import IPv4Network
 from typing import Any
 
-from coordinator._errors import ConfigError, Unavailable
-from coordinator._lab.sandbox import Errand
+from coordinator._errors import ConfigError, Unavailable, how_to_install
 from coordinator._model import printable
+from coordinator._servers.sandbox import Errand
 
 try:
     import docker
     from docker.errors import DockerException, ImageNotFound, NotFound
     from docker.types import IPAMConfig, IPAMPool
 except ImportError as error:
-    raise ConfigError("--docker needs a client: install 'fenced-coordinator[docker]'") from error
+    raise ConfigError(f"--docker needs a client: {how_to_install('docker')}") from error
 
 LABEL = "coordinator.drill"
 _TO_REMOVE = "COORDINATOR_DRILL_REMOVE"
@@ -32,10 +32,11 @@ def explained() -> Iterator[None]:
         raise Unavailable(f"Docker failed: {printable(str(error))}") from None
 
 
-class Network:
+class DockerNetwork:
     """It has no way out. Addresses are fixed, so that a container keeps its own across faults."""
 
-    def __init__(self, engine: "Engine", name: str) -> None:
+    @explained()
+    def __init__(self, engine: "DockerEngine", name: str) -> None:
         options = {"internal": True, "labels": engine.labels}
         # Docker allows fixed addresses only in a subnet that we name, so we ask it for a free one.
         probe = engine.client.networks.create(engine.name(name), **options)
@@ -113,7 +114,7 @@ class Container:
         self._container.remove(force=True, v=True)
 
 
-class Engine:
+class DockerEngine:
     """The engine that DOCKER_HOST names, as one drill sees it."""
 
     def __init__(self, drill: str | None = None) -> None:
@@ -145,16 +146,12 @@ class Engine:
         return name
 
     @explained()
-    def network(self, name: str) -> Network:
-        return Network(self, name)
-
-    @explained()
     def create(
         self,
         name: str,
         image: str,
         command: Sequence[str],
-        networks: Sequence[Network],
+        networks: Sequence[DockerNetwork],
         environment: Mapping[str, str],
         **options: Any,
     ) -> Container:
@@ -192,4 +189,4 @@ class Engine:
 
 
 if __name__ == "__main__":
-    Engine(os.environ[_TO_REMOVE]).remove_all()
+    DockerEngine(os.environ[_TO_REMOVE]).remove_all()

@@ -1,4 +1,4 @@
-"""The stage of containers: faults are Docker's own pause, kill and network disconnect.
+"""A deployment in containers: faults are Docker's own pause, kill and network disconnect.
 
 The engine must run on this Linux host, whose clock, folders and bridges the drill shares with it.
 """
@@ -10,49 +10,45 @@ from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from functools import partial
 from importlib.resources import files
-from importlib.util import find_spec
 from urllib.parse import quote
 
 from coordinator._address import Address
-from coordinator._drills.containers import Container, Engine, Network
-from coordinator._drills.local import LocalStage
-from coordinator._drills.stage import CANDIDATE, Brief, Need, Stage
+from coordinator._drills.containers import Container, DockerEngine, DockerNetwork
+from coordinator._drills.deployment import CANDIDATE, BankSettings, Deployment, Need
+from coordinator._drills.local import LocalDeployment
+from coordinator._drills.urls import PORTS
 from coordinator._errors import ConfigError, Unavailable
-from coordinator._lab import Sandbox
-from coordinator._lab.relay import Direction
-from coordinator._lab.sandbox import until
 from coordinator._model import printable
+from coordinator._servers import Sandbox
+from coordinator._servers.relay import Direction
+from coordinator._servers.sandbox import until
 
 _CODE = "/opt/drill"
-_PORTS = {"etcd": 2379, "zookeeper": 2181, "postgresql": 5432, "redis": 6379}
 _PROBE = "import socket, sys; socket.create_connection(sys.argv[1:], 3)"
 
 
 class _Servers:
     """A store, or the bank, each member in a container that `serve` runs."""
 
-    def __init__(self, engine: Engine, kind: str, name: str, network: Network) -> None:
+    def __init__(self, engine: DockerEngine, kind: str, name: str, network: DockerNetwork) -> None:
         self._kind = kind
-        self._password = secrets.token_hex(12)
+        password = secrets.token_hex(12)
         names = [f"{name}{n}" for n in ((1, 2, 3) if kind in ("etcd", "zookeeper") else (1,))]
-        self._hosts = [network.address(name) for name in names]
+        hosts = [network.address(name) for name in names]
+        endpoints = ",".join(f"{host}:{PORTS[kind]}" for host in hosts)
+        self.url = f"{kind}://{endpoints}"
+        if kind == "postgresql":
+            self.url = f"postgresql://postgres:{password}@{endpoints}/postgres"
         self.members: Sequence[Container] = [
             engine.create(
                 name,
                 engine.image("servers"),
-                ["serve", kind, str(number), *self._hosts],
+                ["serve", kind, str(number), *hosts],
                 [network],
-                {"POSTGRES_PASSWORD": self._password},
+                {"POSTGRES_PASSWORD": password},
             )
             for number, name in enumerate(names, 1)
         ]
-
-    @property
-    def url(self) -> str:
-        hosts = ",".join(f"{host}:{_PORTS[self._kind]}" for host in self._hosts)
-        if self._kind == "postgresql":
-            return f"postgresql://postgres:{self._password}@{hosts}/postgres"
-        return f"{self._kind}://{hosts}"
 
     def start(self) -> None:
         for member in self.members:
@@ -75,27 +71,27 @@ class _Servers:
         return until(find, f"{self._kind} to elect a leader")
 
 
-class DockerStage(Stage):
+class DockerDeployment(Deployment):
     def __init__(self, backend: str, wants: Collection[Need]) -> None:
         if sys.platform != "linux":
             raise ConfigError("--docker needs Linux, and an engine on this very host")
+        if backend == "mysql":
+            raise ConfigError("the servers' image has no MySQL: drop --docker")
         self.backend = backend
         reason = "Docker can only disconnect a container altogether; drop --docker"
-        anywhere = LocalStage(backend, None, ()).lacks
+        anywhere = LocalDeployment(backend, None, ()).lacks
         self.lacks = {Need.ONE_WAY_CUT: reason, Need.DELAY: reason, **anywhere}
         self._wants = set(wants) - self.lacks.keys()
         self._candidates: dict[str, Container] = {}
 
     def _open(self, stack: ExitStack) -> None:
-        if Need.POSTGRES_BANK in self._wants and not find_spec("psycopg"):
-            raise ConfigError("this scenario's bank needs fenced-coordinator[postgres]")
-        self._engine = engine = Engine()
+        self._engine = engine = DockerEngine()
         stack.callback(engine.client.close)
         self._image = engine.image("service")
         self.folder = stack.enter_context(Sandbox(if_orphaned=engine.remover())).folder
         stack.callback(engine.remove_all)
         # Two networks, so that a candidate cut from the store still reaches the bank.
-        self._to_store, self._to_bank = engine.network("store"), engine.network("bank")
+        self._to_store, self._to_bank = (DockerNetwork(engine, n) for n in ("store", "bank"))
         self.url, self.bank = (
             f"sqlite:///{quote(str(self.folder))}/{name}.db" for name in ("store", "bank")
         )
@@ -111,15 +107,15 @@ class DockerStage(Stage):
     def launch(self, node: str, ttl: float, fenced: bool) -> None:
         if old := self._candidates.pop(node, None):
             old.remove()
-        brief = Brief(node, self.url, self.bank, str(self.folder), ttl, fenced)
-        # The image lends Python and the libraries. The code on trial is the drill's own.
+        settings = BankSettings(node, self.url, self.bank, str(self.folder), ttl, fenced)
+        # The image lends Python and the libraries. The code under test is the drill's own.
         volumes = [f"{files(p)}:{_CODE}/{p}:ro" for p in ("coordinator", "coordinator_backends")]
         self._candidates[node] = container = self._engine.create(
             node,
             self._image,
             ["python", *CANDIDATE],
             [self._to_bank, self._to_store],
-            {**brief.environment(), "PYTHONPATH": _CODE},
+            {**settings.environment(), "PYTHONPATH": _CODE},
             volumes=[*volumes, f"{self.folder}:{self.folder}"],
             user=f"{os.getuid()}:{os.getgid()}",
         )

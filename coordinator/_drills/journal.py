@@ -1,20 +1,19 @@
-"""The shared folder through which candidates report to a drill and take its few orders."""
+"""The shared folder through which candidates report to a drill and take its instructions."""
 
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
-from coordinator._drills.history import Attempt, Belief, Write
+from coordinator._drills.observations import Attempt, Belief, ObservedWrite
 
 Point: TypeAlias = Literal["before-write", "in-transaction"]
 
 
 @dataclass(frozen=True, slots=True)
-class Caught:
-    """A leader walked into a trap, and waits there to be released."""
+class AtBreakpoint:
+    """A leader has reached a breakpoint, and waits there to be released."""
 
     node: str
     token: int
@@ -23,8 +22,15 @@ class Caught:
     at: float
 
 
-Report: TypeAlias = Attempt | Belief | Caught | Write
-_KINDS: dict[str, type[Report]] = {k.__name__: k for k in (Attempt, Belief, Caught, Write)}
+@dataclass(frozen=True, slots=True)
+class Attached:
+    """A copy of the user's service has begun a term, with `attach` loaded."""
+
+    ttl: float
+
+
+Report: TypeAlias = Attached | Attempt | Belief | AtBreakpoint | ObservedWrite
+_KINDS = {kind.__name__: kind for kind in get_args(Report)}
 
 
 class Journal:
@@ -50,30 +56,30 @@ class Journal:
                 kind, fields = json.loads(line)
                 yield _KINDS[kind](**fields)
 
-    def set_trap(self, point: Point) -> None:
-        (self._folder / f"{point}.trap").touch()
+    def set_breakpoint(self, point: Point) -> None:
+        (self._folder / f"{point}.breakpoint").touch()
 
-    def clear_trap(self, point: Point) -> None:
-        (self._folder / f"{point}.trap").unlink(missing_ok=True)
+    def clear_breakpoint(self, point: Point) -> None:
+        (self._folder / f"{point}.breakpoint").unlink(missing_ok=True)
 
-    def spring(self, point: Point, node: str) -> bool:
-        """Whether there was a trap. It catches only the first to come."""
+    def hit_breakpoint(self, point: Point, node: str) -> bool:
+        """Whether there was a breakpoint. It stops only the first to come."""
         try:
-            (self._folder / f"{point}.trap").rename(self._folder / f"{node}.caught")
+            (self._folder / f"{point}.breakpoint").rename(self._folder / f"{node}.waiting")
         except FileNotFoundError:
             return False
         return True
 
     def holds(self, node: str) -> bool:
-        return (self._folder / f"{node}.caught").exists()
+        return (self._folder / f"{node}.waiting").exists()
 
     def release(self, node: str) -> None:
-        (self._folder / f"{node}.caught").unlink(missing_ok=True)
+        (self._folder / f"{node}.waiting").unlink(missing_ok=True)
 
     def set_skew(self, node: str, seconds: float) -> None:
         draft = self._folder / "skew"
         draft.write_text(str(seconds))
-        os.replace(draft, self._folder / f"{node}.skew")
+        draft.replace(self._folder / f"{node}.skew")
 
     def skew(self, node: str) -> float:
         try:

@@ -1,4 +1,4 @@
-"""The stage of one host: candidates are child processes, and the network is a relay for each."""
+"""A deployment on one host: candidates are child processes, and the network is a relay for each."""
 
 import os
 import secrets
@@ -7,24 +7,24 @@ import subprocess
 import sys
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from importlib.util import find_spec
 from urllib.parse import quote
 
 from sqlalchemy import URL
 
 from coordinator._address import Address, redact
 from coordinator._drills import access, urls
-from coordinator._drills.stage import CANDIDATE, NODES, Brief, Need, Stage
-from coordinator._engine.events import log
-from coordinator._engine.stores import open_backend
+from coordinator._drills.deployment import CANDIDATE, NODES, BankSettings, Deployment, Need
 from coordinator._errors import ConfigError, CoordinatorError
-from coordinator._lab import Etcd, Postgres, Redis, Relay, Sandbox, Server, ZooKeeper
-from coordinator._lab.relay import Direction
+from coordinator._runtime.events import log
+from coordinator._servers import Etcd, MySql, Postgres, Redis, Relay, Sandbox, Server, ZooKeeper
+from coordinator._servers.relay import Direction
+from coordinator._store.entry_points import open_backend
 
 _SERVERS: dict[str, Callable[[], Server]] = {
     "etcd": lambda: Etcd(3),
     "zookeeper": lambda: ZooKeeper(3),
     "postgresql": Postgres,
+    "mysql": MySql,
     "redis": Redis,
 }
 _NETWORK = (Need.CUT, Need.ONE_WAY_CUT, Need.DELAY)
@@ -41,7 +41,7 @@ def _lacks(backend: str, borrowed: bool) -> dict[Need, str]:
         )
     elif backend not in _SERVERS:
         lacks = dict.fromkeys(_NETWORK, "the drill cannot relay this kind of store")
-    elif backend in ("postgresql", "redis"):
+    elif backend in ("postgresql", "mysql", "redis"):
         lacks[Need.THREE_MEMBERS] = f"this store is one server, with no quorum; {_ELSEWHERE}"
     if borrowed:
         for need in (Need.OWN_STORE, Need.THREE_MEMBERS):
@@ -49,9 +49,8 @@ def _lacks(backend: str, borrowed: bool) -> dict[Need, str]:
     return lacks
 
 
-def _in_new_namespace(url: str) -> str:
+def _in_namespace(url: str, namespace: str) -> str:
     """The drill will erase it, so the back end must confirm that it reads the URL as we mean it."""
-    namespace = f"drill-{secrets.token_hex(6)}"
     address = Address.parse(urls.in_namespace(url, namespace))
     if open_backend(address).namespace != namespace:
         raise ConfigError(
@@ -61,14 +60,16 @@ def _in_new_namespace(url: str) -> str:
     return address.url
 
 
-class LocalStage(Stage):
+class LocalDeployment(Deployment):
     """On a throwaway store of the kind `backend`, or else on the one at `url`."""
 
     def __init__(self, backend: str, url: str | None, wants: Collection[Need]) -> None:
         self.borrowed = url is not None
+        # New each time, since a fence remembers the store behind each namespace.
+        self.namespace = f"drill-{secrets.token_hex(6)}"
         if url is not None:
             backend = urls.backend_of(url)
-            self.url = _in_new_namespace(url)
+            self.url = _in_namespace(url, self.namespace)
         self.backend = backend
         self.lacks = _lacks(backend, self.borrowed)
         self._wants = set(wants) - self.lacks.keys()
@@ -76,7 +77,8 @@ class LocalStage(Stage):
         self._relays: dict[str, Relay] = {}
 
     def _open(self, stack: ExitStack) -> None:
-        bank = self._postgres_bank(stack) if Need.POSTGRES_BANK in self._wants else None
+        on_server = Need.POSTGRES_BANK in self._wants
+        bank = stack.enter_context(Postgres()).database_url() if on_server else None
         errand = access.eraser(self.url) if self.borrowed else None
         self._sandbox = stack.enter_context(Sandbox(if_orphaned=errand))
         self.folder = self._sandbox.folder
@@ -87,10 +89,10 @@ class LocalStage(Stage):
             access.queue(self.url)
             stack.callback(self._erase)
         elif self.backend == "sqlite":
-            self.url = f"sqlite:///{quote(str(self.folder))}/store.db"
+            self.url = f"sqlite:///{quote(str(self.folder))}/store.db?namespace={self.namespace}"
         else:
             self.store = server = stack.enter_context(_SERVERS[self.backend]())
-            self.url = server.url("drill")
+            self.url = server.url(self.namespace)
         if self._wants.intersection(_NETWORK):
             for node in NODES:
                 self._relays[node] = stack.enter_context(Relay(*urls.endpoints(self.url)))
@@ -106,13 +108,6 @@ class LocalStage(Stage):
             # Raising would cost the operator the verdict too.
             log.error("the drill's namespace is left in %s: %s", redact(self.url), error)
 
-    def _postgres_bank(self, stack: ExitStack) -> str:
-        if not find_spec("psycopg"):
-            raise ConfigError(
-                "this scenario keeps its bank in PostgreSQL: install fenced-coordinator[postgres]"
-            )
-        return stack.enter_context(Postgres()).database_url()
-
     def _try_relay(self) -> None:
         try:
             access.queue(self._url_for(NODES[0]))
@@ -126,11 +121,11 @@ class LocalStage(Stage):
         return urls.via(self.url, self._relays[node].ports) if self._relays else self.url
 
     def launch(self, node: str, ttl: float, fenced: bool) -> None:
-        brief = Brief(node, self._url_for(node), self.bank, str(self.folder), ttl, fenced)
+        settings = BankSettings(node, self._url_for(node), self.bank, str(self.folder), ttl, fenced)
         self._processes[node] = self._sandbox.spawn(
             [sys.executable, *CANDIDATE],
             self.folder / f"{node}.log",
-            env=os.environ | brief.environment(),
+            env=os.environ | settings.environment(),
             cwd=None,  # The URL may name files by relative paths.
         )
 

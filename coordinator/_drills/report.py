@@ -1,14 +1,25 @@
 """A drill as one HTML file, with no script and nothing to fetch."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from html import escape
 from importlib.resources import files
 from itertools import pairwise
 
 from coordinator._drills.checker import Verdict
-from coordinator._drills.history import History
-from coordinator._drills.timeline import HEADLINES, Kind, Mark, lanes, subject
+from coordinator._drills.observations import CheckResult, History
+from coordinator._drills.timeline import (
+    Kind,
+    Mark,
+    headline,
+    lanes,
+    lines_of,
+    sees_writes,
+    subject,
+    verdict_word,
+)
 from coordinator._model import printable
 
 _LEGEND: dict[Kind, str] = {
@@ -58,6 +69,7 @@ def render(history: History, verdict: Verdict) -> str:
     body = _tag(
         "body",
         _banner(history, verdict),
+        *_own_service(history),
         _tag("h2", "Timeline"),
         _timeline(history, marks),
         _tag("h2", "Promises"),
@@ -78,20 +90,80 @@ def _banner(history: History, verdict: Verdict) -> _Html:
         "stale writes landed": len(verdict.stale_entries),
         "runs completed": sum(attempt.returned for attempt in history.attempts),
     }
+    if not sees_writes(history):
+        del figures["stale writes landed"]
+    if history.freezes:
+        figures["freezes"] = len(history.freezes)
+    if history.scenario == "live":
+        del figures["stale writes refused"]
+    if history.leaderless is not None:
+        figures["no leader for"] = f"{history.leaderless:.2f} s"
     reasons = [
         f"Promise {promise.number}: {detail}"
         for promise in verdict.promises
-        if promise.outcome != "held"
+        if promise.visible and promise.outcome != "held"
         for detail in promise.details[:2]
     ]
     return _tag(
         "header",
-        _tag("h1", HEADLINES[verdict.outcome]),
+        _tag("h1", headline(history, verdict)),
         _tag("p", subject(history), history.date and f", {history.date}"),
-        _tag("ul", *(_tag("li", reason) for reason in (*reasons, *verdict.doubts))),
+        _tag(
+            "ul", *(_tag("li", reason) for reason in (*verdict.findings, *reasons, *verdict.doubts))
+        ),
+        *(_tag("p", note, class_="note") for note in history.notes),
         _tag("dl", *(_tag("div", _tag("dt", k), _tag("dd", v)) for k, v in figures.items())),
         class_=verdict.outcome.split()[0],
     )
+
+
+def _own_service(history: History) -> Iterator[_Html]:
+    """The sections that only a drill of the user's service or deployment has."""
+    if history.freezes:
+        yield _tag("h2", "Freezes")
+        rows = (
+            (
+                number,
+                f"{freeze.node}, then {freeze.successor}",
+                _tag("div", freeze.task or "the command", _tag("small", freeze.slot)),
+                _tag(
+                    "div",
+                    _tag("code", freeze.statement) if freeze.statement else "cannot be read",
+                    _tag("small", replace(freeze, statement="").moment),
+                ),
+                f"{freeze.seconds:.1f} s",
+                _outcome(freeze.check) if freeze.check else "none",
+            )
+            for number, freeze in enumerate(history.freezes, 1)
+        )
+        yield _table(("#", "Nodes", "Task and slot", "Request", "Took", "Check"), rows, id="sweep")
+    if history.checks:
+        yield _tag("h2", "Your check")
+    for check in history.checks:
+        lines = (_tag("span", line) for line in lines_of(check.output) or ["(it printed nothing)"])
+        summary = _tag("summary", _outcome(check), f" {check.when}")
+        yield _tag(
+            "details", summary, _tag("pre", *lines), **{"open": ""} if check.status != 0 else {}
+        )
+    if history.leaderless is not None:
+        yield _tag("h2", "Slots that were late, rerun or skipped")
+        slots = [(each.task, each.slot, each.what, each.detail) for each in history.affected]
+        header = ("Task", "Slot", "Was", "Detail")
+        yield _table(header, slots, id="affected") if slots else _tag("p", "None.")
+    if history.task_names:
+        yield _tag("h2", "Your tasks")
+        titles = ("Task", "Succeeded", "Failed", "Interrupted", "Skipped ranges")
+        yield _table(titles, (_tally(history, name) for name in history.task_names), id="tasks")
+
+
+def _outcome(check: CheckResult) -> _Html:
+    style = "could" if check.status is None else "broke" if check.broke else "held"
+    return _tag("b", check.summary, class_=style)
+
+
+def _tally(history: History, task: str) -> tuple[object, ...]:
+    ended = Counter(each.outcome for each in history.slots if each.task.partition(" ")[0] == task)
+    return task, ended["succeeded"], ended["failed"], ended["interrupted"], ended["skipped"]
 
 
 def _timeline(history: History, marks: dict[str, list[Mark]]) -> _Html:
@@ -104,11 +176,16 @@ def _timeline(history: History, marks: dict[str, list[Mark]]) -> _Html:
             _tag("span", mark.label),
             class_=f"mark {mark.kind}",
             style=f"left:{left:.3%};width:{width:.3%}",
-            title=f"{mark.start:.3f} s: {mark.story}",
+            title=f"{mark.start:.3f} s: {mark.text}",
         )
 
     rows = [
-        _tag("div", _tag("b", name), _tag("div", *map(place, lane), class_="track"), class_="lane")
+        _tag(
+            "div",
+            _tag("b", name, title=name),
+            _tag("div", *map(place, lane), class_="track"),
+            class_="lane",
+        )
         for name, lane in marks.items()
     ]
     # A long drill scrolls, so that a TTL never gets too narrow to read.
@@ -133,7 +210,7 @@ def _promises(verdict: Verdict) -> _Html:
     rows = (
         (
             f"{promise.number}. {promise.promise}",
-            _tag("b", promise.outcome, class_=promise.outcome.split()[0]),
+            _tag("b", verdict_word(promise), class_=verdict_word(promise).split()[0]),
             _tag("div", *(_tag("div", detail) for detail in promise.details)),
         )
         for promise in verdict.promises
@@ -168,4 +245,4 @@ def _events(marks: dict[str, list[Mark]]) -> Iterator[tuple[str, ...]]:
     for mark, name in sorted(every, key=lambda pair: pair[0].start):
         if mark.kind not in ("run", "accepted"):
             lasted = f"{mark.end - mark.start:.3f} s" if mark.end > mark.start else ""
-            yield f"{mark.start:.3f} s", name, mark.story, lasted
+            yield f"{mark.start:.3f} s", name, mark.text, lasted

@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from coordinator._drills.bank import AMOUNT
-from coordinator._drills.director import Director
-from coordinator._drills.history import Belief
-from coordinator._drills.journal import Caught, Point
-from coordinator._drills.stage import NODES, Need
-from coordinator._lab.relay import Direction
+from coordinator._drills.deployment import NODES, Need
+from coordinator._drills.harness import Drill, Stopped
+from coordinator._drills.observations import Belief
+from coordinator._servers.relay import Direction
 
 _CUTS: dict[Direction, str] = {
     "both": "cut both ways",
@@ -18,135 +16,104 @@ _CUTS: dict[Direction, str] = {
 }
 
 
-def handover(d: Director) -> None:
+def handover(d: Drill) -> None:
     old = d.leader()
     _hand_over(d, old, _other_than(d, old.node))
 
 
-def _other_than(d: Director, node: str) -> str:
+def _other_than(d: Drill, node: str) -> str:
     return d.random.choice([other for other in NODES if other != node])
 
 
-def _hand_over(d: Director, old: Belief, target: str) -> None:
-    story = f"the operator asks {old.node} to hand over to {target}"
-    with d.fault("handover", old.node, story) as fault:
+def _hand_over(d: Drill, old: Belief, target: str) -> None:
+    text = f"the operator asks {old.node} to hand over to {target}"
+    with d.fault("handover", old.node, text) as fault:
         fault.start = d.hand_over(target)
         d.wait(lambda: d.leader().node == target, f"{target} to lead")
         fault.took_effect = True
     d.successor(old.token)
 
 
-def crash(d: Director) -> None:
-    old = d.catch("before-write")
-    with d.fault("kill -9", old.node, f"{old.node} is killed between a debit and its credit") as f:
+def crash(d: Drill) -> None:
+    old = d.break_at("before-write")
+    with d.fault("kill -9", old.node, f"{old.node} is killed {d.mid_run}") as f:
         f.took_effect = d.kill(old.node)
     # The fault is over, so a successor must come without the help of a restart.
     d.rerun(old)
     d.launch(old.node)
 
 
-def gc_pause(d: Director) -> None:
-    _pause(d, "before-write", "frozen", "just before it writes")
+def gc_pause(d: Drill) -> None:
+    d.pause("before-write")
 
 
-def pause_in_transaction(d: Director) -> None:
-    _pause(d, "in-transaction", "frozen in a transaction", "inside its transaction, holding locks")
+def pause_in_transaction(d: Drill) -> None:
+    d.pause("in-transaction")
 
 
-def _pause(d: Director, point: Point, name: str, where: str) -> None:
-    old = d.catch(point)
-    node = old.node
-    d.say(f"{node} reads the balance, {old.balance}, and checks that it still leads: it does")
-    with d.fault(name, node, f"{node} is frozen (SIGSTOP) {where}") as fault:
-        with _frozen(d, node):
-            new = d.successor(old.token, transfers=3)
-            d.say(f"{new.node} pays in {AMOUNT} at a time: the balance is {d.balance()}")
-            d.say(f"{node} wakes, knows nothing of that, and writes {old.balance + AMOUNT}")
-        write = d.held_write(old)
-        fault.took_effect = True
-    d.say(
-        {
-            "accepted": f"the database ACCEPTS it: the balance is now {d.balance()}",
-            "refused": f"the database REFUSES it: token {old.token} is older than {new.token}",
-            "failed": "the write fails: its transaction was ended",
-        }[write.outcome]
-    )
-
-
-@contextmanager
-def _frozen(d: Director, node: str) -> Iterator[None]:
-    d.stage.freeze(node)
-    try:
-        yield
-    finally:
-        d.release(node)
-        d.stage.thaw(node)
-
-
-def partition(d: Director) -> None:
+def partition(d: Drill) -> None:
     for direction in _directions(d):
         _cut(d, direction)
         d.settle()
 
 
-def _directions(d: Director) -> list[Direction]:
-    return ["both"] if Need.ONE_WAY_CUT in d.stage.lacks else list(_CUTS)
+def _directions(d: Drill) -> list[Direction]:
+    return ["both"] if Need.ONE_WAY_CUT in d.deployment.lacks else list(_CUTS)
 
 
-def _cut(d: Director, direction: Direction) -> None:
-    # A leader that is left to run meets a one-way cut with its claims. A two-way cut stops those
-    # anyway, so there it has a slow write under way instead.
-    old = d.catch("before-write") if direction == "both" else d.leader()
-    story = f"{old.node}'s network to the store goes silent ({_CUTS[direction]})"
-    with d.fault(_CUTS[direction], old.node, story) as fault:
-        d.stage.cut(old.node, direction)
+def _cut(d: Drill, direction: Direction) -> None:
+    # A one-way cut tests the leader's claims of slots, so it is left to run. A two-way cut lets
+    # no claim through, so there it tests a slow write instead.
+    old: Stopped = d.break_at("before-write") if direction == "both" else d.leader()
+    text = f"{old.node}'s network to the store goes silent ({_CUTS[direction]})"
+    with d.fault(_CUTS[direction], old.node, text) as fault:
+        d.deployment.cut(old.node, direction)
         try:
             d.successor(old.token)
-            if isinstance(old, Caught):
-                d.release(old.node)
-                d.say(f"{old.node}'s slow write reaches the bank: {d.held_write(old).outcome}")
+            if direction == "both":
+                d.late_write(old)
         finally:
             d.release(old.node)
-            fault.took_effect = d.stage.heal(old.node)
+            fault.took_effect = d.deployment.heal(old.node)
     d.say(f"{old.node}'s network is healed")
 
 
-def slow_network(d: Director) -> None:
+def slow_network(d: Drill) -> None:
     # A lease can be kept through the first delay. With the second, a round trip outlasts it.
     for share in (0.02, 0.6):
         node, delay = d.leader().node, share * d.ttl
         name = f"{delay * 1000:.0f} ms each way"
         with d.fault(name, node, f"{node}'s network slows to {name}") as fault:
-            d.stage.delay(node, delay)
+            d.deployment.delay(node, delay)
             try:
                 d.let_pass(2 * d.ttl)
             finally:
-                fault.took_effect = d.stage.heal(node)
+                fault.took_effect = d.deployment.heal(node)
         d.settle()
 
 
-def store_restart(d: Director) -> None:
+def store_restart(d: Drill) -> None:
     for outage in (0, 1.25 * d.ttl):
-        _lose_members(d, "store down", len(d.stage.store.members), outage)
+        _lose_members(d, "store down", len(d.deployment.store.members), outage)
         d.settle()
 
 
-def store_member_loss(d: Director) -> None:
+def store_member_loss(d: Drill) -> None:
     _lose_members(d, "1 member down", 1, 2 * d.ttl)
 
 
-def quorum_loss(d: Director) -> None:
+def quorum_loss(d: Drill) -> None:
     _lose_members(d, "quorum lost", 2, 2 * d.ttl)
 
 
-def _lose_members(d: Director, name: str, count: int, outage: float) -> None:
-    store = d.stage.store
-    chief = store.leader()
+def _lose_members(d: Drill, name: str, count: int, outage: float) -> None:
+    store = d.deployment.store
+    leading = store.leader()
     # One loss hurts most if it is the store's own leader. Of several, that one is the last to go,
     # since a leader left alone may go on answering.
-    victims = [chief] if count == 1 else sorted(store.members, key=lambda m: m is chief)[:count]
-    story = f"{count} of the store's {len(store.members)} members are killed"
-    with d.fault(name, None, story if count > 1 else "the store's leading member is killed") as f:
+    victims = [leading] if count == 1 else sorted(store.members, key=lambda m: m is leading)[:count]
+    text = f"{count} of the store's {len(store.members)} members are killed"
+    with d.fault(name, None, text if count > 1 else "the store's leading member is killed") as f:
         for member in victims:
             member.kill()
         d.let_pass(outage)
@@ -155,7 +122,7 @@ def _lose_members(d: Director, name: str, count: int, outage: float) -> None:
         d.say("the store is whole again")
 
 
-def clock_skew(d: Director) -> None:
+def clock_skew(d: Drill) -> None:
     """The worst order: a leader runs ahead of time, and its successor is behind."""
     old, skew = d.leader(), 1.5 * d.ttl
     target = _other_than(d, old.node)
@@ -176,15 +143,15 @@ def clock_skew(d: Director) -> None:
 
 
 @contextmanager
-def _skewed(d: Director, node: str, seconds: float) -> Iterator[None]:
-    d.skew(node, seconds)
+def _skewed(d: Drill, node: str, seconds: float) -> Iterator[None]:
+    d.journal.set_skew(node, seconds)
     try:
         yield
     finally:
-        d.skew(node, 0)
+        d.journal.set_skew(node, 0)
 
 
-def rolling_restart(d: Director) -> None:
+def rolling_restart(d: Drill) -> None:
     waiting = list(NODES)
     while waiting:
         # Each is stopped while it leads, if the queue allows.
@@ -193,45 +160,48 @@ def rolling_restart(d: Director) -> None:
         waiting.remove(node)
         with d.fault("restart", node, f"{node} is stopped (SIGTERM) and started again") as fault:
             d.stop(node)
-            fault.took_effect = d.stage.exit_status(node) == 0
+            fault.took_effect = d.deployment.exit_status(node) in d.clean_exits
         d.launch(node)
         d.settle()
 
 
-def chaos(d: Director) -> None:
-    alone: list[Callable[[Director], None]] = [handover, rolling_restart]
-    overlapping: list[Callable[[Director], None]] = [crash, gc_pause]
-    if Need.CUT not in d.stage.lacks:
+def chaos(d: Drill) -> None:
+    alone: list[Callable[[Drill], None]] = [handover, rolling_restart]
+    overlapping: list[Callable[[Drill], None]] = [crash, gc_pause]
+    if Need.CUT not in d.deployment.lacks:
         overlapping.append(lambda d: _cut(d, d.random.choice(_directions(d))))
-    if Need.OWN_STORE not in d.stage.lacks:
-        everything = len(d.stage.store.members)
+    if Need.OWN_STORE not in d.deployment.lacks:
+        everything = len(d.deployment.store.members)
         alone.append(
             lambda d: _lose_members(d, "store down", everything, d.random.random() * d.ttl)
         )
-    if Need.THREE_MEMBERS not in d.stage.lacks:
+    if Need.THREE_MEMBERS not in d.deployment.lacks:
         alone += [store_member_loss, quorum_loss]
-    for play in d.random.sample(alone + overlapping, 4):
-        if play in overlapping and d.random.random() < 0.5:
-            heir = d.queue()[1]
-            with d.fault("frozen", heir, f"{heir}, next in line, is frozen") as f, _frozen(d, heir):
-                f.took_effect = d.stage.exit_status(heir) is None
-                play(d)
+    for inject in d.random.sample(alone + overlapping, 4):
+        if inject in overlapping and d.random.random() < 0.5:
+            standby = d.queue()[1]
+            with (
+                d.fault("frozen", standby, f"{standby}, next in line, is frozen") as f,
+                d.frozen(standby),
+            ):
+                f.took_effect = d.deployment.exit_status(standby) is None
+                inject(d)
         else:
-            play(d)
+            inject(d)
         d.settle()
 
 
 @dataclass(frozen=True, slots=True)
 class Scenario:
-    play: Callable[[Director], None]
+    inject: Callable[[Drill], None]
     summary: str
     needs: tuple[Need, ...] = ()
     uses: tuple[Need, ...] = ()
-    """What it makes use of where a stage has it."""
+    """What it makes use of where a deployment has it."""
 
     @property
     def name(self) -> str:
-        return self.play.__name__.replace("_", "-")
+        return self.inject.__name__.replace("_", "-")
 
 
 SCENARIOS = {
@@ -266,7 +236,11 @@ SCENARIOS = {
         Scenario(
             quorum_loss, "Two of the store's three members are killed.", (Need.THREE_MEMBERS,)
         ),
-        Scenario(clock_skew, "The leader's clock jumps ahead, and its successor's falls behind."),
+        Scenario(
+            clock_skew,
+            "The leader's clock jumps ahead, and its successor's falls behind.",
+            uses=(Need.CLOCK,),
+        ),
         Scenario(rolling_restart, "Each node in turn gets SIGTERM and starts again."),
         Scenario(
             chaos, "Four of these faults, chosen by --seed, some overlapping.", uses=(Need.CUT,)

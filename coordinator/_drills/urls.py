@@ -6,10 +6,10 @@ from urllib.parse import urlencode
 
 from coordinator._address import Address
 from coordinator._errors import ConfigError
-from coordinator._lab.sandbox import HOST
+from coordinator._servers.sandbox import HOST
 
-_ALIASES = {"zk": "zookeeper", "rediss": "redis", "postgres": "postgresql"}
-_PORTS = {"etcd": 2379, "zookeeper": 2181, "postgresql": 5432, "redis": 6379}
+_ALIASES = {"zk": "zookeeper", "rediss": "redis", "postgres": "postgresql", "mariadb": "mysql"}
+PORTS = {"etcd": 2379, "zookeeper": 2181, "postgresql": 5432, "mysql": 3306, "redis": 6379}
 _PARTS = re.compile(
     r"(?P<front>[^/]*//(?:[^/?]*@)?)(?P<hosts>[^/?]*)(?P<path>[^?]*)\??(?P<query>.*)"
 )
@@ -26,14 +26,15 @@ def in_namespace(url: str, namespace: str) -> str:
     parts = _split(url)
     options = [o for o in parts["query"].split("&") if o and not o.startswith("namespace=")]
     if backend_of(url) in ("etcd", "zookeeper"):
-        parts["path"] = f"/{namespace}"
+        parents = parts["path"].rstrip("/").rpartition("/")[0]
+        parts["path"] = f"{parents}/{namespace}"
     else:
         options.append(urlencode({"namespace": namespace}))
     return _join({**parts, "query": "&".join(options)})
 
 
 def endpoints(url: str) -> list[tuple[str, int]]:
-    return [(e.host, e.port) for e in Address.parse(url).endpoints(_PORTS[backend_of(url)])]
+    return [(e.host, e.port) for e in Address.parse(url).endpoints(PORTS[backend_of(url)])]
 
 
 def via(url: str, ports: Sequence[int]) -> str:

@@ -8,22 +8,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-Message: TypeAlias = dict[str, Any]
+Frame: TypeAlias = dict[str, Any]
 
 _MAX_FDS = 16
 
 
-class Channel:
+class JsonSocket:
     def __init__(
-        self,
-        end: socket.socket,
-        receive: Callable[[Message], None],
-        hung_up: Callable[[], None],
+        self, end: socket.socket, receive: Callable[[Frame], None], hung_up: Callable[[], None]
     ) -> None:
         end.setblocking(False)
-        self._socket = end
-        self._receive = receive
-        self._hung_up = hung_up
+        self._socket, self._receive, self._hung_up = end, receive, hung_up
         self._loop = asyncio.get_running_loop()
         self._partial = b""
         self._fds: deque[int] = deque()
@@ -31,7 +26,7 @@ class Channel:
         self.open = True
         self._loop.add_reader(end, self.read)
 
-    def send(self, message: Message, fds: Sequence[int] = ()) -> None:
+    def send(self, message: Frame, fds: Sequence[int] = ()) -> None:
         """Queue a message. The descriptors become the channel's, and arrive as `fds`."""
         line = json.dumps({**message, "fds": len(fds)}).encode() + b"\n"
         self._outbox.append((line, list(fds)))

@@ -36,13 +36,13 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def tie_to(lifeline: int) -> None:
+def tie_to(kill_switch: int) -> None:
     """In a group's new leader, before exec: have the kernel KILL the whole group when the other
     end of this pipe closes. That covers the watchdog and its parent being killed together."""
     if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        fcntl.fcntl(kill_switch, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(kill_switch, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(kill_switch, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def out_of_the_way(fd: int) -> int:

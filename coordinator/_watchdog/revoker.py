@@ -4,8 +4,8 @@ import asyncio
 from contextlib import suppress
 
 from coordinator._address import Address
-from coordinator._engine.stores import open_backend
 from coordinator._errors import CoordinatorError, Unavailable
+from coordinator._store.entry_points import open_backend
 from coordinator.backend import Lease
 
 _WARM_EVERY = 60.0

@@ -1,134 +1,143 @@
-"""One database, reached from sync code and from asyncio by the same functions.
+"""What every fence in a SQL database does, whichever framework sends the user's statements."""
 
-All of our SQL is written as blocking code that takes a `Link`. For asyncio it runs in one of
-SQLAlchemy's greenlets, where each blocking call is an `await` on the caller's loop.
-"""
-
-import asyncio
-import inspect
-import os
-import threading
-from collections.abc import AsyncIterator, Callable
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, TypeAlias, TypeVar, TypeVarTuple
+from logging import WARNING
+from typing import Any
 
-from sqlalchemy import URL, Engine
-from sqlalchemy.ext.asyncio import AsyncEngine
-from sqlalchemy.util import greenlet_spawn
+from sqlalchemy import Table, exc
 
-from coordinator._errors import ConfigError
-from coordinator.fences import _engines
-from coordinator.fences._link import Link
-from coordinator.fences._postgres import PostgresLink
-from coordinator.fences._sqlite import SqliteLink
+from coordinator._election.term import TermState
+from coordinator._errors import ConfigError, StaleToken
+from coordinator._model import Stamp, to_ms
+from coordinator._sql.connector import Connector, Right, entering_of, writers_of
+from coordinator._sql.database import Database, is_async
+from coordinator._sql.statements import Conn, reason
+from coordinator._steps.driver import FenceWithSteps
+from coordinator._steps.passes import drops_writes
+from coordinator._steps.sql_keys import NoTerm, SqlKeys
+from coordinator._steps.sql_store import PRUNE_EVERY, SqlStepStore, check_label
+from coordinator._tasks.run_state import RunState, current_run
+from coordinator.fences._holder import checked, term_of
+from coordinator.fences.protocol import Holder
 
-Args = TypeVarTuple("Args")
-T = TypeVar("T")
-Source: TypeAlias = str | URL | Engine | AsyncEngine
+
+class TermRight(Right):
+    holds = (
+        "SELECT 1 FROM coordinator_fence WHERE namespace = :namespace AND election = :election "
+        "AND token = :token AND term = :term"
+    )
+    enter = "SELECT coordinator_enter(:namespace, :election, :token, :term)"
+
+    def __init__(self, fence: object, term: TermState, run: RunState | None = None) -> None:
+        self._fence, self._term, self.run = fence, term, run
+        stamp = term.stamp
+        place = {"namespace": stamp.namespace, "election": stamp.election}
+        self.params = {**place, "token": stamp.token, "term": stamp.term}
+        self.writers, self.entering = writers_of(stamp), entering_of(stamp)
+
+    def check(self) -> None:
+        (self.run or self._term).check()
+
+    def time_left(self) -> float:
+        return self.run.deadline - self._term.hold.now() if self.run else super().time_left()
+
+    def drops_writes(self) -> bool:
+        return drops_writes(self.run.steps if self.run else None)
+
+    def refused(self) -> StaleToken:
+        return self._term.refused(repr(self._fence))
 
 
-class Database:
-    """A URL serves both worlds, and a user's engine only its own. No I/O until first use."""
+class DatabaseFence(FenceWithSteps):
+    """Raising and migrating use `database`. Steps run in the transactions that `fenced` opens."""
 
-    def __init__(self, source: Source) -> None:
-        self._given = source if isinstance(source, Engine | AsyncEngine) else None
-        self._url = self._given.url if self._given else _engines.parse(source)
-        self.path = _engines.file_of(self._url)
-        self.name = _engines.shown(self._url)
-        self.blocking = not isinstance(source, AsyncEngine)
-        self.has_url = self._given is None
-        self._links: dict[asyncio.AbstractEventLoop | None, Link] = {}
-        self._closers: dict[asyncio.AbstractEventLoop, AsyncIterator[None]] = {}
-        self._lock = threading.Lock()
-        self._pid = os.getpid()
-        engine = self._given.sync_engine if isinstance(self._given, AsyncEngine) else self._given
-        if engine:
-            _engines.check(engine)
-        # Made now, so that a missing driver is an error where the URL was given.
-        self._links[None] = self._link(engine or _engines.create(self._url, aio=False))
+    def __init__(
+        self, database: Database, fenced: Callable[[Connector, Right], AbstractContextManager[Conn]]
+    ) -> None:
+        self._database, self._fenced, self._path = database, fenced, database.path
+        self._next_prune: dict[str, float] = {}
+        self._keys = SqlKeys(fenced)
 
-    def require(self, *, aio: bool) -> None:
-        if self._given and aio == self.blocking:
-            has, needs = ("a sync", "asyncio") if aio else ("an async", "sync")
-            raise ConfigError(
-                f"'{self.name}' was given as {has} engine, which {needs} code cannot use: give "
-                "its URL, which serves both, or an engine of the other kind"
-            )
+    def protect(self, table: str | Table) -> Any:
+        """Make the server refuse writes to `table` from outside a fenced transaction.
 
-    def link(self) -> Link:
-        if not self.blocking or self._pid != os.getpid():  # Every transaction comes through here.
-            self.require(aio=False)
-            self._leave_parent()
-        return self._links[None]
+        It lasts until `unprotect`. On an `AsyncEngine`, await the result.
+        """
+        return self._database.bind(lambda db: db.protect(check_table(table), on=True))()
 
-    async def alink(self) -> Link:
-        self.require(aio=True)
-        self._leave_parent()
-        if self._given:
-            return self._links[None]
-        loop = asyncio.get_running_loop()
-        if loop not in self._links:
-            with self._lock:
-                for closed in [other for other in self._closers if other.is_closed()]:
-                    del self._links[closed], self._closers[closed]
-                self._links[loop] = self._link(_engines.create(self._url, aio=True))
-                self._closers[loop] = _close_with_loop(self._links[loop])
-            await anext(self._closers[loop])
-        return self._links[loop]
-
-    def run(self, work: Callable[[Link, *Args], T], *args: *Args) -> T:
-        return work(self.link(), *args)
-
-    async def arun(self, work: Callable[[Link, *Args], T], *args: *Args) -> T:
-        return await greenlet_spawn(work, await self.alink(), *args)
-
-    def bind(self, work: Callable[..., Any], *, aio: bool | None = None) -> Callable[..., Any]:
-        """`work` as a coroutine function, or as a blocking one: by default, if that can be."""
-        aio = not self.blocking if aio is None else aio
-        self.require(aio=aio)
-        return partial(self.arun if aio else self.run, work)
+    def unprotect(self, table: str | Table) -> Any:
+        """Undo `protect`. On an `AsyncEngine`, await the result."""
+        return self._database.bind(lambda db: db.protect(check_table(table), on=False))()
 
     def close(self) -> None:
-        """Close the idle connections of sync code. A user's engine is theirs to dispose of."""
-        if not self._given:
-            self.link().engine.dispose()
+        """Close the idle connections that sync code opened. The fence can still be used."""
+        self._database.close()
 
-    def _link(self, engine: Engine) -> Link:
-        return (SqliteLink if self.path else PostgresLink)(engine, self.name, self.path or self)
+    def raise_to(self, stamp: Stamp, timeout: float) -> Any:
+        """See `Fence`. On an `AsyncEngine`, await the result."""
+        return self._database.bind(lambda db: db.raise_fence(stamp, timeout, adopt=False))()
 
-    def _leave_parent(self) -> None:
-        """A forked child must neither use nor close the connections that it inherited."""
-        if self._pid != os.getpid():
-            self._lock = threading.Lock()
-            for link in self._links.values():
-                link.engine.dispose(close=False)
-            self._pid = os.getpid()
+    def adopt(self, stamp: Stamp, timeout: float) -> Any:
+        """See `Fence`. On an `AsyncEngine`, await the result."""
+        return self._database.bind(lambda db: db.raise_fence(stamp, timeout, adopt=True))()
+
+    def _right(self, holder: Holder | None) -> TermRight:
+        return TermRight(self, term_of(holder, self), holder._run if holder else None)
+
+    def _implicit_right(self) -> TermRight | None:
+        """That of the run which called this code, or None outside a run."""
+        run = current_run.get()
+        return TermRight(self, checked(run.term, run, self), run) if run else None
+
+    def _once_for(self, key: str, fn: Callable[..., Any]) -> Any:
+        check_label(key, "idempotency key")
+        right = self._implicit_right() or NoTerm()
+        return self._database.bind(self._keys.once, aio=is_async(fn))(right, key, fn)
+
+    def _once(
+        self, run: Holder, step: str, fn: Callable[..., Any], undo: Callable[..., Any] | None
+    ) -> Any:
+        right = self._right(run)
+        if right.run is None:
+            raise ConfigError(
+                "once() takes a task's run, whose key is the same for every leader, and a term "
+                "has no such key: use transaction(term), or move this into a task"
+            )
+        aio = is_async(fn)
+        take = self._step_store(right.run).once(right.run.steps, right, step, fn, undo, aio=aio)
+        return self._database.bind(take, aio=aio)()
+
+    def _step_store(self, run: RunState) -> SqlStepStore:
+        stamp = run.term.stamp
+        return SqlStepStore(
+            id(self),
+            self._database,
+            "fence",
+            TermRight(self, run.term),
+            owner=f"{stamp.namespace}/{stamp.election}",
+            run=run.key,
+            task=run.task,
+            due_at=to_ms(run.scheduled_at),
+            tidy=partial(self._prune, run.term),
+            fenced=self._fenced,
+        )
+
+    def _prune(self, term: TermState, db: Connector, store: SqlStepStore) -> None:
+        if time.monotonic() < self._next_prune.get(store.owner, 0):
+            return
+        self._next_prune[store.owner] = time.monotonic() + PRUNE_EVERY
+        try:
+            if store.prune(db):
+                self._next_prune[store.owner] = 0
+        except exc.DBAPIError as error:
+            election = term.stamp.election
+            term.events.emit(WARNING, "steps not pruned", election=election, error=reason(error))
 
 
-async def _close_with_loop(link: Link) -> AsyncIterator[None]:
-    """A pool belongs to one loop, and a loop that shuts down closes its suspended generators."""
-    try:
-        yield
-    finally:
-        await greenlet_spawn(link.engine.dispose)
-
-
-def is_async(function: Callable[..., Any], *, lambdas: bool | None = None) -> bool:
-    """Whether a user's function is to be awaited.
-
-    A lambda cannot say, so unless `lambdas` does, it is taken to be like the code that is running.
-    """
-    if not callable(function):
-        raise ConfigError(f"expected a function, not {type(function).__name__}: pass it uncalled")
-    while isinstance(function, partial):
-        function = function.func
-    if getattr(function, "__name__", "") == "<lambda>":
-        return _in_coroutine() if lambdas is None else lambdas
-    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-
-
-def _in_coroutine() -> bool:
-    try:
-        return asyncio.current_task() is not None
-    except RuntimeError:
-        return False
+def check_table(table: str | Table) -> str | Table:
+    if not isinstance(table, Table) and not (isinstance(table, str) and table.isprintable()):
+        raise ConfigError(f"bad table {table!r:.200}: give its name, or a SQLAlchemy Table")
+    return table

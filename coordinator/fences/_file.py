@@ -16,12 +16,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from coordinator._engine.term import TermState
+from coordinator._election.term import TermState
 from coordinator._errors import ConfigError, Unavailable
 from coordinator._model import Stamp
 from coordinator.fences._block import Block
-from coordinator.fences._holder import term_of
+from coordinator.fences._holder import is_replay, term_of
 from coordinator.fences._swapping import SwappingFence
+from coordinator.fences.protocol import Holder
 
 _HOME = ".coordinator"
 _FORMAT = "1"
@@ -38,17 +39,19 @@ class FileFence(SwappingFence):
     def __repr__(self) -> str:
         return f"FileFence({str(self._folder)!r})"
 
-    def publish(self, term_or_run: object, name: str | os.PathLike[str]) -> Block[Path]:
+    def publish(self, term_or_run: Holder | None, name: str | os.PathLike[str]) -> Block[Path]:
         """Give the block a private path to write. When it ends, that file replaces `name`.
 
         Use `with` or `async with`. Readers see the old file or the new one, never a part.
         """
         return Block(self._publish(term_or_run, self._target(name)))
 
-    def remove(self, term_or_run: object, name: str | os.PathLike[str]) -> None:
+    def remove(self, term_or_run: Holder | None, name: str | os.PathLike[str]) -> None:
         """Remove a published file, if it is there."""
         target = self._target(name)
         with self._staged(term_or_run, target) as (term, staged):
+            if is_replay(term_or_run):
+                return
             with suppress(FileNotFoundError):
                 target.rename(staged)
                 _sync(target.parent)
@@ -56,10 +59,12 @@ class FileFence(SwappingFence):
             self._check(term)
 
     @contextmanager
-    def _publish(self, holder: object, target: Path) -> Iterator[Path]:
+    def _publish(self, holder: Holder | None, target: Path) -> Iterator[Path]:
         with self._staged(holder, target) as (term, staged):
             yield staged
             self._check(term)
+            if is_replay(holder):
+                return
             if not staged.is_file():
                 raise ConfigError(f"nothing to publish as {target}: write a file at the given path")
             _sync(staged)
@@ -70,7 +75,7 @@ class FileFence(SwappingFence):
                 _sync(self._folder / parent)
 
     @contextmanager
-    def _staged(self, holder: object, target: Path) -> Iterator[tuple[TermState, Path]]:
+    def _staged(self, holder: Holder | None, target: Path) -> Iterator[tuple[TermState, Path]]:
         term = term_of(holder, self)
         self._check(term)
         # Many writers choose their format by the suffix.

@@ -5,18 +5,21 @@ driver may replace without a word.
 """
 
 import json
+import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from coordinator._address import Address, redact
-from coordinator._errors import ConfigError, CoordinatorError, Unavailable
+from coordinator._errors import ConfigError, CoordinatorError, Unavailable, how_to_install
 from coordinator._model import Duration, Stamp, seconds
+from coordinator._sentinels import Sentinels
 from coordinator.fences._block import Block
-from coordinator.fences._holder import term_of
+from coordinator.fences._holder import is_replay, term_of
 from coordinator.fences._swapping import SwappingFence
+from coordinator.fences.protocol import Holder
 
 try:
     import redis
@@ -24,11 +27,14 @@ try:
     from redis.commands import CoreCommands
     from redis.retry import Retry
 except ImportError:
-    raise ConfigError("RedisFence needs redis: pip install 'fenced-coordinator[redis]'") from None
+    raise ConfigError(f"RedisFence needs redis: {how_to_install('redis')}") from None
+
+from coordinator.fences._redis_sentinels import SentinelClient
 
 MAX_COMMANDS = 100_000
 MAX_ARGUMENTS = 7_000  # Lua cannot unpack 8,000, and would find that out half-way through.
 _FORMAT = 1
+_DENIED = re.compile("ACL failure in script|The user executing the script")  # from 7.2, and before
 
 # ARGV is the stamp that the fence must hold ('' for none), then each command after its length.
 _GUARDED = """
@@ -70,25 +76,39 @@ class Batch(CoreCommands):
 
 
 class RedisFence(SwappingFence):
-    """Writes to Redis for the current term only. The URL is one that `redis.from_url` takes."""
+    """Writes to Redis for the current term only.
+
+    The URL is one that `redis.from_url` takes. With `?sentinel=NAME`, its hosts are Sentinels.
+    """
 
     def __init__(self, url: str, *, timeout: Duration = 10) -> None:
         if not isinstance(url, str):
             raise ConfigError(f"RedisFence takes a redis:// URL, not {type(url).__name__}")
         self._url = url.strip()
         address = Address.parse(url)
-        if address.scheme not in ("redis", "rediss") or len(address.hosts) != 1:
-            raise ConfigError(f"bad URL for {self!r}: write redis://host:6379/0 or rediss://...")
+        one_server = len(address.hosts) == 1 or "sentinel" in address.options
+        if address.scheme not in ("redis", "rediss") or not one_server:
+            raise ConfigError(
+                f"bad URL for {self!r}: write redis://host:6379/0 or rediss://..., or list "
+                "Sentinels and add ?sentinel=NAME"
+            )
         if "#" in url:  # The driver would take what precedes it for a port, and quote that.
             raise ConfigError(f"bad URL for {self!r}: percent-encode '#' as %23")
         if address.path and not address.path.isdecimal():
             raise ConfigError(f"bad URL for {self!r}: the path is the database's number")
-        self._client = self._connect(seconds(timeout, "timeout"))
+        self._timeout = seconds(timeout, "timeout")
+        sentinels = Sentinels.of(address)
+        self._sentinels, first = None, self._url
+        if sentinels:
+            self._sentinels = SentinelClient(sentinels, self._url, self._connect, self._timeout)
+            first = self._sentinels.url(sentinels.endpoints[0])  # only to check its options
+        self._kept = first, self._connect(first, self._timeout)
+        """The URL of the server that was last written to, and its client."""
 
     def __repr__(self) -> str:
         return f"RedisFence({redact(self._url)!r})"
 
-    def transaction(self, term_or_run: object) -> Block[Batch]:
+    def transaction(self, term_or_run: Holder | None) -> Block[Batch]:
         """Collect the block's commands, then check the fence and run them in one atomic step.
 
         Use `with` or `async with`. If the block raises, nothing is sent.
@@ -97,10 +117,12 @@ class RedisFence(SwappingFence):
 
     def close(self) -> None:
         """Close the idle connections."""
-        self._client.close()
+        self._kept[1].close()
+        if self._sentinels:
+            self._sentinels.close()
 
     @contextmanager
-    def _transaction(self, holder: object) -> Iterator[Batch]:
+    def _transaction(self, holder: Holder | None) -> Iterator[Batch]:
         term_of(holder, self)
         batch = Batch()
         try:
@@ -108,11 +130,14 @@ class RedisFence(SwappingFence):
         finally:
             batch._open = False
         term = term_of(holder, self)
+        if is_replay(holder):
+            batch.replies = [None] * len(batch._commands)
+            return
         # A term that is over still asks, with nothing to write, so that Redis names the refusal.
         active = term.active
-        with self._translated():
+        with self._translated(), self._primary() as url:
             commands = batch._commands if active else []
-            replies = self._run(self._client, term.stamp, _encode(term.stamp), commands)
+            replies = self._run(self._client(url), term.stamp, _encode(term.stamp), commands)
         if replies is None:
             raise term.refused(repr(self))
         if not active:
@@ -122,7 +147,11 @@ class RedisFence(SwappingFence):
     def _swap(self, stamp: Stamp, timeout: float, choose: Callable[[Stamp], Stamp]) -> Stamp:
         """Tokens are compared here, since Lua's numbers cannot hold all 64 bits."""
         deadline = time.monotonic() + timeout
-        with self._translated(), self._connect(timeout) as client:
+        with (
+            self._translated(),
+            self._primary() as url,
+            self._connect(url, timeout) as client,
+        ):
             while time.monotonic() < deadline:
                 text: Any = client.get(_key(stamp)) or ""
                 stored = self._decode(text, stamp) if text else None
@@ -140,16 +169,27 @@ class RedisFence(SwappingFence):
         outcome, *rest = (client.get_encoder().decode(part, force=True) for part in answer)  # type: ignore[no-untyped-call]
         if outcome == "failed":
             done, reason = rest
-            raise CoordinatorError(
+            if done == 0 and "READONLY" in str(reason):
+                raise Unavailable(f"{self!r} leads to a replica, and nothing was written")
+            raise (ConfigError if _DENIED.search(str(reason)) else CoordinatorError)(
                 f"{self!r}: command {done + 1} ({commands[done][0]}) failed: {reason}. Redis has "
                 f"no rollback: the {done} before it took effect, and none after it"
             )
         return rest[0] if outcome == "done" else None
 
-    def _connect(self, timeout: float) -> redis.Redis:
+    def _primary(self) -> AbstractContextManager[str]:
+        return self._sentinels.primary() if self._sentinels else nullcontext(self._url)
+
+    def _client(self, url: str) -> redis.Redis:
+        # Another thread may still be using the last client. It closes when that lets go of it.
+        if (kept := self._kept)[0] != url:
+            kept = self._kept = url, self._connect(url, self._timeout)
+        return kept[1]
+
+    def _connect(self, url: str, timeout: float) -> redis.Redis:
         try:
             client = redis.Redis.from_url(
-                self._url, socket_timeout=timeout, socket_connect_timeout=timeout
+                url, socket_timeout=timeout, socket_connect_timeout=timeout
             )
             pool = client.connection_pool
             # After a lost reply, a retry would run the writes a second time.
@@ -171,6 +211,9 @@ class RedisFence(SwappingFence):
         except errors.RedisError as error:
             # Redis quotes the arguments of a command that it does not know, a login's too.
             words = str(error).partition(", with args ")[0]
+            if _DENIED.search(words):
+                advice = "the user needs to read and write the keys coordinator/fence:*"
+                raise ConfigError(f"{self!r} refused us ({words}): {advice}") from None
             raise Unavailable(f"{self!r} is unavailable: {words}") from None
 
     def _decode(self, text: str | bytes, like: Stamp) -> Stamp:

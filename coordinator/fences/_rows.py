@@ -5,22 +5,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Integer, MetaData, Numeric, Table, and_, exc
-from sqlalchemy.dialects import postgresql, sqlite
 
 from coordinator._errors import ConfigError, Conflict
-from coordinator.fences._link import Link, Right, reason
-from coordinator.fences._transaction import fenced
+from coordinator._sql.connector import Connector, Right
+from coordinator._sql.statements import reason
+from coordinator._sql.transaction import fenced
 
 MAX_RETRIES = 1000
 
 
-def reflect(link: Link, name: str) -> Table:
+def reflect(db: Connector, name: str) -> Table:
     schema, _, table = name.rpartition(".")
-    with link.alone(write=False) as conn:
+    with db.alone(write=False) as conn, db.within(conn):
         try:
             return Table(table, MetaData(), schema=schema or None, autoload_with=conn)
         except exc.NoSuchTableError:
-            raise ConfigError(f"there is no table {name!r:.200} in '{link.name}'") from None
+            raise ConfigError(f"there is no table {name!r:.200} in '{db.name}'") from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class VersionedRow:
     version: str
 
     def update(
-        self, link: Link, right: Right, fn: Callable[..., Any], retries: int
+        self, db: Connector, right: Right, fn: Callable[..., Any], retries: int
     ) -> dict[str, Any]:
         if type(retries) is not int or not 0 <= retries <= MAX_RETRIES:
             raise ConfigError(f"bad retries {retries!r:.200}: use 0 to {MAX_RETRIES}")
@@ -42,17 +42,21 @@ class VersionedRow:
             )
         for _ in range(retries + 1):
             # No transaction is open while `fn` runs, so it holds no lock however long it takes.
-            with fenced(link, right) as conn:
-                row = self._read(conn)
-            changes = link.call(fn, row and dict(row))
+            with fenced(db, right) as conn:
+                row = self._read(conn, self.key)
+            if row is not None and right.drops_writes():
+                return row  # As the pass that is being replayed left it.
+            changes = db.call(fn, row and dict(row))
             self._check(changes, "what the function returns")
+            if right.drops_writes():
+                return {**changes, **self.key, self.version: 1}
             try:
-                with fenced(link, right) as conn:
-                    written = self._write(link, conn, row, changes)
+                with fenced(db, right) as conn:
+                    written = self._write(db, conn, row, changes)
             except exc.DBAPIError as error:
                 if "ON CONFLICT" in reason(error):
                     raise self._not_unique() from error
-                if not link.passing(error):
+                if not (db.passing(error) or (row is None and self._appeared(db, right, error))):
                     raise
             else:
                 if written is not None:
@@ -61,6 +65,13 @@ class VersionedRow:
             f"row {dict(self.key)!r:.200} of {self.table.name} changed during each of "
             f"{retries + 1} tries, and nothing was written: try again, or raise `retries`"
         )
+
+    def _appeared(self, db: Connector, right: Right, error: exc.DBAPIError) -> bool:
+        """Whether an insert failed because another had been first, as on MySQL it does."""
+        if not isinstance(error, exc.IntegrityError):
+            return False
+        with fenced(db, right) as conn:
+            return self._read(conn, self.key) is not None
 
     def _check(self, values: object, what: str) -> None:
         if not isinstance(values, Mapping) or not values:
@@ -74,17 +85,23 @@ class VersionedRow:
     def _where(self, values: Mapping[str, Any]) -> ColumnElement[bool]:
         return and_(*(self.table.c[name] == value for name, value in values.items()))
 
-    def _read(self, conn: Connection) -> dict[str, Any] | None:
-        return self._only(conn.execute(self.table.select().where(self._where(self.key)).limit(2)))
+    def _read(self, conn: Connection, key: Mapping[str, Any]) -> dict[str, Any] | None:
+        rows = conn.execute(self.table.select().where(self._where(key)).limit(2)).all()
+        if len(rows) > 1:
+            raise self._not_unique()
+        return dict(zip(self.table.c.keys(), rows[0], strict=True)) if rows else None
 
     def _write(
-        self, link: Link, conn: Connection, row: dict[str, Any] | None, changes: Mapping[str, Any]
+        self,
+        db: Connector,
+        conn: Connection,
+        row: dict[str, Any] | None,
+        changes: Mapping[str, Any],
     ) -> dict[str, Any] | None:
         statement: Any
         if row is None:
-            insert = (sqlite if link.dialect == "sqlite" else postgresql).insert(self.table)
-            statement = insert.values({**changes, **self.key, self.version: 1})
-            statement = statement.on_conflict_do_nothing(index_elements=list(self.key))
+            statement = db.insert_new(self.table, list(self.key))
+            statement = statement.values({**changes, **self.key, self.version: 1})
         else:
             seen = row[self.version]
             changed = {name: value for name, value in changes.items() if value is not row[name]}
@@ -92,13 +109,10 @@ class VersionedRow:
             changed |= {n: v for n, v in changes.items() if isinstance(v, list | dict)}
             statement = self.table.update().where(self._where({**self.key, self.version: seen}))
             statement = statement.values({**changed, self.version: (seen or 0) + 1})
-        return self._only(conn.execute(statement.returning(self.table)))
-
-    def _only(self, result: Any) -> dict[str, Any] | None:
-        rows = result.all()
-        if len(rows) > 1:
-            raise self._not_unique()
-        return dict(zip(self.table.c.keys(), rows[0], strict=True)) if rows else None
+        if not conn.execute(statement, execution_options={"preserve_rowcount": True}).rowcount:
+            return None
+        moved = {name: changes[name] for name in self.key if row and name in changes}
+        return self._read(conn, {**self.key, **moved})
 
     def _not_unique(self) -> ConfigError:
         return ConfigError(

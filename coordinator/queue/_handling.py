@@ -1,18 +1,19 @@
-"""Running a handler on one message: what the scheduler is to a task."""
+"""Runs a handler on one message, and undoes its steps after the last attempt."""
 
 import logging
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias, TypeVar
 
-from coordinator._engine.events import describe
-from coordinator._errors import StaleToken, Unavailable
-from coordinator._model import Duration
-from coordinator._steps import Steps, unwind
-from coordinator.fences._link import Link
-from coordinator.queue._delivery import Delivery, report
-from coordinator.queue._table import QueueTable
+from coordinator._errors import NotRun, StaleToken
+from coordinator._model import Duration, describe
+from coordinator._sql.connector import Connector
+from coordinator._steps.driver import Driver
+from coordinator._steps.passes import Steps
+from coordinator._tasks.masking import mask
+from coordinator.queue._delivery import Delivery
+from coordinator.queue._receiving import Receiver
 
 T = TypeVar("T")
 
@@ -20,56 +21,97 @@ UNDO_DELIVERIES = 5
 """Deliveries past the attempts in which to finish undoing. A replay may itself be what crashes."""
 
 
-def handle(link: Link, table: QueueTable, run: Callable[[Delivery], Any], wait: Duration) -> bool:
-    """`run` calls the user's handler. Returns whether there was a message."""
-    delivery = table.receive(link, wait, spent=True)
-    if delivery is None:
+@dataclass(frozen=True, slots=True)
+class Retry:
+    error: str
+
+
+Handler: TypeAlias = Callable[[Delivery], Any]
+Ending: TypeAlias = Literal["delete"] | Retry | None
+"""What is still to be written for a message. A worker writes those of many messages together."""
+
+
+def handle(db: Connector, receiver: Receiver, handler: Handler, wait: Duration) -> bool:
+    """Returns whether there was a message."""
+    if (delivery := receiver.receive(db, wait, spent=True)) is None:
         return False
+    ending = run_handler(db, delivery, handler)
+    if isinstance(ending, Retry):
+        with delivery.queue.connect(db) as tables:
+            delivery.release(tables, ending.error)
+    elif ending == "delete":
+        with suppress(StaleToken):
+            delivery.delete(db)
+    return True
+
+
+def run_handler(db: Connector, delivery: Delivery, handler: Handler) -> Ending:
     delivery.handled = True
-    # A refusal has been logged, and the message is now its next holder's to see to.
-    with suppress(StaleToken):
-        done = delivery.attempt <= table.attempts and _attempt(link, table, delivery, run)
-        if not done and delivery.attempt >= table.attempts:
-            _give_up(link, table, delivery, run)
-    return True
+    queue = delivery.queue
 
-
-def _attempt(
-    link: Link, table: QueueTable, delivery: Delivery, run: Callable[[Delivery], Any]
-) -> bool:
-    try:
-        run(delivery)
-    except Exception as error:
-        fields = {"queue": table.name, "message": delivery.id, "attempt": delivery.attempt}
-        report(logging.ERROR, "handler failed", {**fields, "error": describe(error)}, error)
-        table.note(link, delivery, describe(error))
-        return delivery.deleted
-    delivery.delete(link)
-    return True
-
-
-def _give_up(
-    link: Link, table: QueueTable, delivery: Delivery, run: Callable[[Delivery], Any]
-) -> None:
     async def call(function: Callable[..., Any], *args: Any) -> Any:
-        delivery.extend(link, delivery.table.visibility)
-        return link.call(function, *args)
+        return db.call(function, *args)
 
-    async def replay(steps: Steps) -> None:
+    async def extend_and_call(function: Callable[..., Any], *args: Any) -> Any:
+        delivery.extend(db, queue.visibility)
+        return db.call(function, *args)
+
+    async def play(steps: Steps) -> Any:
+        if not steps.replaying:
+            return handler(delivery)
         try:
-            run(replace(delivery, steps=steps, attempt=table.attempts))
-        except Exception as error:
-            steps.outage = error if isinstance(error, Unavailable) else steps.outage
+            return handler(replace(delivery, steps=steps, attempt=queue.attempts))
+        finally:
+            steps.close()
 
-    problems = []
-    if delivery.attempt > table.attempts + UNDO_DELIVERIES:
+    driver = Driver(lambda: [delivery.step_store()], call, play)
+    # A refusal has been logged, and the message is now its next holder's.
+    with suppress(StaleToken):
+        if delivery.attempt <= queue.attempts:
+            ending = _run_blocking(_attempt(db, delivery, driver))
+            if not isinstance(ending, Retry) or delivery.attempt < queue.attempts:
+                return ending
+            delivery.note(db, ending.error)
+        delivery.undoing = True
+        _give_up(db, delivery, replace(driver, call=extend_and_call))
+    return None
+
+
+async def _attempt(db: Connector, delivery: Delivery, driver: Driver) -> Ending:
+    try:
+        await driver.attempt(delivery.steps, retry_on=(Exception,))
+    except Exception as error:
+        if isinstance(error, NotRun) and not delivery.steps.began:
+            with delivery.queue.connect(db) as tables:
+                delivery.put_back(tables)
+            raise
+        return failed(delivery, error)
+    if delivery.deleted:
+        return None
+    if delivery.given_back:
+        await driver.retry(delivery.steps)
+        return Retry("its handler gave it back")
+    if not delivery.may_have_steps:
+        return "delete"
+    delivery.delete(db)  # The records of its steps go in the same transaction.
+    return None
+
+
+def failed(delivery: Delivery, error: BaseException) -> Retry | None:
+    words = mask(describe(error), ())
+    delivery.report(logging.ERROR, "handler failed", error, attempt=delivery.attempt, error=words)
+    return None if delivery.deleted else Retry(words)
+
+
+def _give_up(db: Connector, delivery: Delivery, driver: Driver) -> None:
+    if delivery.attempt > delivery.queue.attempts + UNDO_DELIVERIES:
         problems = [f"undoing its steps did not finish in {UNDO_DELIVERIES} deliveries"]
-    elif delivery.may_have_steps:
-        problems = _finish(unwind(delivery, [table], call, replay))
-    table.bury(link, delivery, problems)
+    else:
+        problems = _run_blocking(driver.undo(delivery.steps))
+    delivery.make_dead_letter(db, problems)
 
 
-def _finish(work: Coroutine[Any, Any, T]) -> T:
+def _run_blocking(work: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine that never suspends: here its calls block, or switch greenlets."""
     try:
         work.send(None)

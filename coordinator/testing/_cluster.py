@@ -1,30 +1,38 @@
 """The manual clock and the fault controls."""
 
 import asyncio
+import math
+import secrets
 from collections.abc import Awaitable
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, Self, TypeAlias, TypeVar
 
 from coordinator import aio
+from coordinator._api.coordinators import BaseCoordinator
+from coordinator._api.sync import Coordinator
 from coordinator._errors import ConfigError
-from coordinator._faces.coordinators import BaseCoordinator
-from coordinator._faces.sync import Coordinator
 from coordinator._model import Duration, seconds
-from coordinator.testing._network import Link
+from coordinator._runtime.alarm import LONGEST_SLEEP
+from coordinator.testing._fences import ClusterRaiser
+from coordinator.testing._network import VirtualBackend
 from coordinator.testing._process import Process, UserLoop, finish
 from coordinator.testing._world import Clock, World
 from coordinator_backends.memory import MemoryStore
 
 T = TypeVar("T")
+N = TypeVar("N", bound=BaseCoordinator[Any])
 Node: TypeAlias = Coordinator | aio.Coordinator
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 GRACE = 1e-4
 """Timers are a little late, and `advance(60)` must still see what is due at 60."""
+QUIET_TTLS = 8
+"""No engine waits this long before it acts on what it knows. Priority is the slowest."""
 
 
 class _Virtual(BaseCoordinator[Any]):
-    def __init__(self, link: Link, **options: Any) -> None:
+    def __init__(self, link: VirtualBackend, **options: Any) -> None:
         self._link = link
         super().__init__(link, **options)
         self._start()
@@ -45,6 +53,9 @@ class Cluster:
     """Real coordinators on a store of their own, in a world where time stands still.
 
     Time passes in `advance`, and while the test waits in a call such as `election.wait()`.
+
+    It begins at `start`, an aware datetime, by default midnight UTC on 1 January 2030. Use `with`,
+    or call `close`.
     """
 
     def __init__(self, *, start: datetime = START) -> None:
@@ -53,8 +64,10 @@ class Cluster:
         self._world = world = World(seed=0, epoch=start.timestamp())
         self._store = MemoryStore(lambda: world.now)
         self._loop = UserLoop(Clock(world))  # type: ignore[abstract]
-        self._links: list[Link] = []
-        self._nominal = 0.0
+        self._links: list[VirtualBackend] = []
+        self._nominal = self._longest_ttl = 0.0
+        self._namespaces: dict[str, str] = {}
+        world.id_mask = secrets.randbits(64)  # So that a fence can tell two clusters apart.
 
     @property
     def now(self) -> datetime:
@@ -63,21 +76,30 @@ class Cluster:
 
     def coordinator(self, node: str, *, ttl: Duration = 10, drain: Duration = 30) -> Coordinator:
         """Add a node. It is started already."""
-        return VirtualCoordinator(self._connect(), node=node, ttl=ttl, drain=drain)
+        return self._add(VirtualCoordinator(self._connect(), node=node, ttl=ttl, drain=drain))
 
     def aio_coordinator(
         self, node: str, *, ttl: Duration = 10, drain: Duration = 30
     ) -> aio.Coordinator:
         """Add a node with the asyncio interface. The test awaits its calls through `run`."""
-        return VirtualAioCoordinator(self._connect(), node=node, ttl=ttl, drain=drain)
+        return self._add(VirtualAioCoordinator(self._connect(), node=node, ttl=ttl, drain=drain))
 
     def advance(self, duration: Duration = 0) -> None:
-        """Move the clock, and do all that comes due on the way."""
+        """Move the clock, and do all that comes due on the way.
+
+        It skips the time in which nothing does, so a month is cheap.
+        """
         now = self._world.now
         # Counted from where the last call was meant to end, so that the grace never adds up.
         began = self._nominal if now <= self._nominal + 2 * GRACE else now
         self._nominal = began + seconds(duration, "duration", zero=True)
-        self._world.run(max(0.0, self._nominal + GRACE - now))
+        window = max(QUIET_TTLS * self._longest_ttl, 4 * LONGEST_SLEEP)
+        while self._nominal - self._world.now > 2 * window:
+            before = self._store.revision
+            self._world.run(window)
+            if self._store.revision == before:
+                self._skip_idle_time(self._nominal - self._world.now - window)
+        self._world.run(max(0.0, self._nominal + GRACE - self._world.now))
         self._raise_errors()
 
     def run(self, work: Awaitable[T]) -> T:
@@ -94,6 +116,7 @@ class Cluster:
             loop.stops = int(not loop.dead)
 
     def thaw(self, node: Node) -> None:
+        """Let a frozen node go on."""
         for loop in self._link(node).process.loops:
             if loop.stops:
                 loop.release()
@@ -111,7 +134,7 @@ class Cluster:
                 wire.mend()
 
     def crash(self, node: Node) -> None:
-        """End the node for good, without a word to the store."""
+        """End the node for good, without a word to the store. To restart it, add a new node."""
         self._link(node).process.crash()
         if not self._world.running:
             self._world.run(0)
@@ -137,13 +160,35 @@ class Cluster:
         if not raised:
             self._raise_errors()
 
-    def _connect(self) -> Link:
+    def _skip_idle_time(self, most: float) -> None:
+        """With nothing to do but renew leases, move the wall clocks alone, up to the next alarm."""
+        live = [link.process for link in self._links if not link.process.dead]
+        if not (self._loop.idle and all(process.app_loop.idle for process in live)):
+            return
+        waits = (
+            min(process.alarms.values(), default=math.inf) / 1000 - process.wall()
+            for process in live
+            if not process.engine_loop.stops
+        )
+        # An alarm needs one look at the clock before its time, in order to be punctual.
+        gap = math.floor(min(most, min(waits, default=math.inf) - 2 * LONGEST_SLEEP))
+        if gap > 0:
+            self._world.epoch += gap
+            self._nominal -= gap
+
+    def _add(self, node: N) -> N:
+        self._longest_ttl = max(self._longest_ttl, node._client.ttl)
+        raiser = ClusterRaiser(node._client, self._namespaces)
+        node._engine.shared = replace(node._engine.shared, raiser=raiser)
+        return node
+
+    def _connect(self) -> VirtualBackend:
         if self._loop.dead:
             raise ConfigError("this Cluster has been closed: make a new one")
-        self._links.append(Link(Process(self._world), self._store))
+        self._links.append(VirtualBackend(Process(self._world), self._store))
         return self._links[-1]
 
-    def _link(self, node: Node) -> Link:
+    def _link(self, node: Node) -> VirtualBackend:
         if isinstance(node, _Virtual) and node._link in self._links:
             return node._link
         raise ConfigError(

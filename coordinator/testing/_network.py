@@ -14,7 +14,7 @@ T = TypeVar("T")
 ADDRESS = Address.parse("memory://")
 
 
-class Wire:
+class Direction:
     """One direction. While it is cut nothing arrives and, as with TCP, mending delivers it late."""
 
     def __init__(self, process: Process) -> None:
@@ -36,11 +36,11 @@ class Wire:
             self.send(arrive)
 
 
-class Link(MemoryBackend):
+class VirtualBackend(MemoryBackend):
     def __init__(self, process: Process, store: MemoryStore) -> None:
         super().__init__(ADDRESS, store)
         self.process = process
-        self.requests, self.replies = Wire(process), Wire(process)
+        self.requests, self.replies = Direction(process), Direction(process)
 
     async def _ask(self, method: Callable[..., T], *args: Any) -> T:
         reply: asyncio.Future[T] = asyncio.get_running_loop().create_future()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, TypeVar
 
-from coordinator._faces.threads import Closed, Outcome, ThreadRuntime
+from coordinator._runtime.threads import Closed, Outcome, ThreadRuntime
 from coordinator.testing._world import Clock, Loop, Stuck, World
 
 T = TypeVar("T")
@@ -17,21 +17,26 @@ LONGEST_WAIT = 3600.0
 LONGEST_TURN = 30.0
 """Real seconds for which sync user code may keep everything else waiting."""
 
-_local = threading.local()
+
+class _Current(threading.local):
+    thread: "UserThread | None" = None
+
+
+_current = _Current()
 
 
 class Killed(BaseException):
     """Unwinds the sync code of a node that has crashed."""
 
 
-class Strand:
+class UserThread:
     """A real thread for sync user code. It runs as a step of its loop, while all else waits."""
 
     def __init__(self, loop: "UserLoop", work: Callable[[], Any], end: Callable[[Outcome], None]):
         self._loop, self._work, self._end = loop, work, end
         self._go, self._back = threading.Semaphore(0), threading.Semaphore(0)
         self._parked = True
-        loop.strands[self] = None
+        loop.threads[self] = None
         context = contextvars.copy_context()
         threading.Thread(target=context.run, args=[self._live], daemon=True).start()
         self.wake()
@@ -59,28 +64,33 @@ class Strand:
             )
 
     def _live(self) -> None:
-        _local.strand = self
+        _current.thread = self
         self._go.acquire()
         try:
             self._end((None if self._loop.dead else self._work(), None))
         except BaseException as error:
             self._end((None, error))
         finally:
-            del self._loop.strands[self]
+            del self._loop.threads[self]
             self._back.release()
 
 
 class UserLoop(Loop):
     def __init__(self, clock: Clock) -> None:
         super().__init__(clock)
-        self.strands: dict[Strand, None] = {}
+        self.threads: dict[UserThread, None] = {}
+
+    @property
+    def idle(self) -> bool:
+        """No user code is under way, or waits for a timer."""
+        return self.dead or not (self.threads or self._tasks or self.world.has_timers(self))
 
     def kill(self) -> None:
         super().kill()
         # At once, so that no user code takes one more ordinary step.
         self.cancel_all()
-        for strand in list(self.strands):
-            strand.wake()
+        for thread in list(self.threads):
+            thread.wake()
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
         future = self.create_future()
@@ -88,13 +98,15 @@ class UserLoop(Loop):
         def end(outcome: Outcome) -> None:
             result, error = outcome
             if not future.done():
-                future.set_exception(error) if error else future.set_result(result)
+                future.set_result(result) if error is None else future.set_exception(error)
 
-        Strand(self, partial(func, *args), end)
+        UserThread(self, partial(func, *args), end)
         return future
 
 
 class Process(ThreadRuntime):
+    keeps_threads = False
+
     def __init__(self, world: World, rate: float = 1.0) -> None:
         super().__init__()
         self.world, self.clock = world, Clock(world, rate)
@@ -102,6 +114,7 @@ class Process(ThreadRuntime):
         self.engine_loop, self.app_loop = Loop(self.clock), UserLoop(self.clock)  # type: ignore[abstract]
         self.user_loop = self.app_loop
         self.loops: tuple[Loop, ...] = (self.engine_loop, self.app_loop)
+        self.alarms: dict[object, int] = {}
 
     @property
     def dead(self) -> bool:
@@ -122,8 +135,14 @@ class Process(ThreadRuntime):
     def wall(self) -> float:
         return self.clock.wall()
 
+    def note_alarm(self, alarm: object, moment: int | None) -> None:
+        if moment is None:
+            self.alarms.pop(alarm, None)
+        else:
+            self.alarms[alarm] = moment
+
     def new_id(self) -> str:
-        return f"{self.world.random.getrandbits(64):016x}"
+        return f"{self.world.random.getrandbits(64) ^ self.world.id_mask:016x}"
 
     def _loop(self) -> Loop:
         if self._closed:
@@ -136,16 +155,16 @@ class Process(ThreadRuntime):
         return self._loop().create_task(work)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        strand: Strand | None = getattr(_local, "strand", None)
-        if not strand and self.engine_loop.stops:
+        thread = _current.thread
+        if not thread and self.engine_loop.stops:
             work.close()
             raise Stuck("this node is frozen, so the call would never return: thaw it first")
         task = self._start(work)
         try:
-            if strand:
-                task.add_done_callback(strand.wake)
+            if thread:
+                task.add_done_callback(thread.wake)
                 while not task.done():
-                    strand.park()
+                    thread.park()
             else:
                 finish(self.world, task)
             return task.result()
@@ -164,17 +183,16 @@ class Process(ThreadRuntime):
         return task.result()
 
     def wait(self, event: threading.Event, seconds: float) -> None:
-        strand: Strand | None = getattr(_local, "strand", None)
-        if not strand:
+        if not (thread := _current.thread):
             self.world.run(seconds, event.is_set)
         elif not event.is_set():
-            timer = self.app_loop.call_later(seconds, strand.wake)
-            self.world.sleepers[strand.wake] = event
+            timer = self.app_loop.call_later(seconds, thread.wake)
+            self.world.sleepers[thread.wake] = event
             try:
-                strand.park()
+                thread.park()
             finally:
                 timer.cancel()
-                self.world.sleepers.pop(strand.wake, None)
+                self.world.sleepers.pop(thread.wake, None)
 
     async def call(self, function: Callable[..., Any], *args: Any) -> Any:
         if self.dead:
@@ -183,7 +201,7 @@ class Process(ThreadRuntime):
 
     async def _on_thread(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         reply, deliver = self._reply()
-        Strand(self.app_loop, partial(function, *args), deliver)
+        UserThread(self.app_loop, partial(function, *args), deliver)
         return await self._outcome(reply, lambda: None)
 
 

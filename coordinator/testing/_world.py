@@ -31,6 +31,8 @@ class World:
         self.random = random.Random(seed)
         self.epoch = epoch
         self.now = 0.0
+        self.id_mask = 0
+        """Changes every id, and nothing else that the seed decides."""
         self.errors: list[BaseException] = []
         """What escaped from a task or a callback that nobody awaited."""
         self.ready: deque[tuple[Loop, Step]] = deque()
@@ -44,6 +46,10 @@ class World:
     def after(self, delay: float, action: Callable[..., object], *args: Any) -> None:
         """Have the world itself, which no fault touches, do something later."""
         heapq.heappush(self._timers, (self.now + delay, next(self.count), action, args))
+
+    def has_timers(self, loop: "Loop") -> bool:
+        armed = (args[1][0] for _, _, action, args in self._timers if action == loop.fire)
+        return not all(handle.cancelled() for handle in armed)
 
     def run(self, seconds: float, done: Callable[[], object] | None = None) -> bool:
         """Let time pass, or stop early and return True once all is idle and `done()`."""
@@ -194,9 +200,9 @@ class Loop(asyncio.AbstractEventLoop):
 
     def _arm(self, when: float, step: Step) -> None:
         delay = max(0.0, when - self.time()) / self.clock.rate + LATENESS
-        self.world.after(delay, self._fire, when, step)
+        self.world.after(delay, self.fire, when, step)
 
-    def _fire(self, when: float, step: Step) -> None:
+    def fire(self, when: float, step: Step) -> None:
         if self.dead or step[0].cancelled():
             return
         if self.time() < when:
@@ -218,7 +224,7 @@ class Loop(asyncio.AbstractEventLoop):
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         if not self.dead:
-            error = context.get("exception") or RuntimeError()
+            error = context.get("exception", RuntimeError())
             error.add_note(context["message"])
             self.world.errors.append(error)
 

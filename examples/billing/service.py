@@ -82,7 +82,7 @@ def charge(run: Run, name: str, tx: sql.Connection) -> int:
 def listening():
     if not (address := os.environ.get("BILLING_LISTEN")):
         return nullcontext()
-    from coordinator.metrics import serve  # needs fenced-coordinator[prometheus]
+    from coordinator.metrics import serve  # needs the prometheus extra
 
     return serve(co, address)
 

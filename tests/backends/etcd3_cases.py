@@ -4,7 +4,7 @@ import etcd3
 import pytest
 
 from coordinator import ConfigError, Coordinator
-from coordinator._lab import Etcd
+from coordinator._servers import Etcd
 from coordinator.backend import Write
 from coordinator.testing import conformance
 from coordinator_backends.etcd import Etcd3Backend

@@ -15,6 +15,6 @@ class TestEmbedded(conformance.Conformance):
 
 
 class TestServers(conformance.NetworkConformance):
-    @pytest.fixture(params=["etcd", "zookeeper", "postgresql", "redis"])
+    @pytest.fixture(params=["etcd", "zookeeper", "postgresql", "mysql", "redis"])
     def store_at(self, request):
         return request.getfixturevalue(request.param).url

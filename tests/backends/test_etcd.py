@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 
 from coordinator import ConfigError, Coordinator, Unavailable
-from coordinator._lab import Etcd
+from coordinator._servers import Etcd
 from coordinator.backend import (
     MAX_BATCH,
     Address,
@@ -24,7 +24,7 @@ from coordinator.backend import (
     Queue,
     Write,
 )
-from coordinator_backends.etcd import EtcdBackend, _backend, _inspect, _watches
+from coordinator_backends.etcd import EtcdBackend, _backend, _doctor, _watches
 from tests.support import wait_for
 from tests.support.etcd import Driver, etcdctl, etcdctl_command, eventually
 
@@ -162,7 +162,7 @@ def test_a_watch_works_after_the_revision_went_back(tmp_path):
 def test_a_full_store_renews_leases_and_says_why_it_refuses_the_rest():
     with Etcd(flags=["--quota-backend-bytes=1000000"]) as server, Driver(server.url()) as backend:
         lease, ticket = backend.stand()
-        with pytest.raises(Unavailable, match=r"space exceeded.*alarm disarm"):
+        with pytest.raises(Unavailable, match=r"space exceeded.*quota.*defragment.*alarm disarm"):
             for i in range(1000):
                 backend.commit([Write(f"f/{i}", bytes(200_000), None)], [])
         wait_for(lambda: findings(backend)["alarms"].level == "error")
@@ -207,12 +207,25 @@ def test_doctor_sees_compaction_and_a_mix_of_clusters(etcd):
     ("level", "versions"),
     [
         ("error", "3.3.27 3.5.0 3.5.2"),
-        ("warning", "3.4.0 3.4.30 3.5.3 3.5.12"),
-        ("ok", "3.4.31 3.5.13 3.6.0-rc.1"),
+        ("warning", "3.4.0 3.4.31 3.4.41 3.5.3 3.5.13 3.5.27 3.6.0-rc.1 3.6.8"),
+        ("ok", "3.4.42 3.5.28 3.6.9 3.7.0"),
     ],
 )
 def test_doctor_knows_the_versions_with_bugs(level, versions):
-    assert {_inspect._version(version).level for version in versions.split()} == {level}
+    assert {_doctor._version(version).level for version in versions.split()} == {level}
+
+
+@pytest.mark.parametrize(
+    ("bug", "last_with", "first_without"),
+    [
+        ("revoke live leases", "3.4.30 3.5.12", "3.4.31 3.5.13 3.6.0"),
+        ("revoked lease", "3.4.37 3.5.22 3.6.4", "3.4.38 3.5.23 3.6.5"),
+        ("stale", "3.4.41 3.5.27 3.6.8", "3.4.42 3.5.28 3.6.9"),
+    ],
+)
+def test_doctor_names_each_bug_of_a_version(bug, last_with, first_without):
+    assert all(bug in _doctor._version(version).detail for version in last_with.split())
+    assert not any(bug in _doctor._version(version).detail for version in first_without.split())
 
 
 def test_a_client_that_only_reads_replaces_a_silent_connection(etcd, namespace):

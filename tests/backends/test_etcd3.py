@@ -20,5 +20,5 @@ def test_the_back_end_over_an_etcd3_client():
 
 
 def test_something_that_is_not_a_client_is_refused():
-    with pytest.raises(ConfigError, match=r"given a str.*fenced-coordinator\[etcd3\]"):
+    with pytest.raises(ConfigError, match=r"given a str.*\.\[etcd3\]"):
         Etcd3Backend("etcd://localhost")

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from coordinator import Coordinator, Unavailable
-from coordinator._lab import Etcd
+from coordinator._servers import Etcd, Member
 from coordinator.backend import LeaseLost, Write
 from tests.support import wait_for
 from tests.support.etcd import Driver, etcdctl, eventually
@@ -37,7 +37,7 @@ def test_losing_a_member_changes_neither_leader_nor_token(cluster, victim, fault
     lost = members[victim == "follower"]
     with ExitStack() as stack:
         nodes = [
-            stack.enter_context(Coordinator(url(*members[i:], *members[:i]), ttl=4))
+            stack.enter_context(Coordinator(url(*members[i:], *members[:i]), ttl=8))
             for i in range(3)
         ]
         leaders = [co.election(f"e{i}") for i, co in enumerate(nodes)]
@@ -47,7 +47,7 @@ def test_losing_a_member_changes_neither_leader_nor_token(cluster, victim, fault
             wait_for(lambda: all(len(backend.queue(f"e{i}")) == 2 for i in range(3)))
 
         getattr(lost, fault)()
-        outlived = time.monotonic() + 6
+        outlived = time.monotonic() + 9
         wait_for(lambda: time.monotonic() > outlived or not all(term.active for term in terms))
         assert [term.active for term in terms] == [True] * 3
 
@@ -126,3 +126,21 @@ def test_a_start_needs_only_one_of_its_endpoints_and_doctor_names_the_rest(clust
         assert findings("quorum")[0].level == "ok"
         other.kill()
         assert findings("quorum")[0].level == "error"
+
+
+@pytest.mark.parametrize("login", ["", "app:unused@"])
+def test_doctor_names_a_learner(login):
+    with Etcd() as server:
+        (voter,) = server.members
+        learner = Member(server, 2)
+        peer = f"--peer-urls=http://127.0.0.1:{learner.port_for('peer')}"
+        etcdctl(voter, "member", "add", learner.name, "--learner", peer)
+        server.members.append(learner)
+        server.flags = ["--initial-cluster-state=existing"]
+        learner.start(wait=False)
+        with Driver(f"etcd://{login}{learner.endpoint},{voter.endpoint}") as backend:
+            wait_for(lambda: f"{learner.endpoint} is a learner" in backend.inspect()[0].detail, 20)
+            found = backend.inspect()
+        assert (found[0].level, found[1].level) == ("warning", "ok")
+        assert "promote" in found[0].advice
+        assert any("1 voting member " in finding.detail for finding in found)

@@ -2,16 +2,17 @@
 
 import shutil
 import socket
+import subprocess
 from types import SimpleNamespace
 
 import pytest
 
 from coordinator import ConfigError, Coordinator, Unavailable
-from coordinator._lab import Etcd
+from coordinator._servers import Etcd
 from coordinator.backend import Leave, Write
 from tests.support import wait_for
 from tests.support.certs import Authority
-from tests.support.etcd import Driver, etcdctl, eventually
+from tests.support.etcd import Driver, etcdctl, etcdctl_command, eventually
 
 PASSWORD = "p@ss/wörd"
 QUOTED = "p%40ss%2Fw%C3%B6rd"
@@ -218,3 +219,17 @@ def test_a_host_name_is_resolved_again_on_reconnect(etcd, namespace, monkeypatch
             directory["etcd.test"] = etcd.members[0].port
             relay.cut()
             backend.renew(lease)
+
+
+def test_doctor_says_what_a_user_of_one_prefix_may_not_see(guarded):
+    """Whether etcd keeps its status for root depends on its version, so etcdctl is asked too."""
+    status = etcdctl_command(guarded, f"--user=app:{PASSWORD}", "endpoint", "status")
+    hidden = b"permission denied" in subprocess.run(status, capture_output=True).stderr
+    with Driver(f"etcd://app:{QUOTED}@{guarded.hosts()}/test") as backend:
+        found = {finding.check: finding for finding in backend.inspect()}
+    assert found["member"].level == "ok"
+    assert {"quorum", "compaction"} <= found.keys()
+    assert "readwrite" not in str(found)
+    for check in ("version", "alarms", "quota"):
+        assert ("not checked" in found[check].detail) == hidden
+        assert ("root" in found[check].advice) == hidden

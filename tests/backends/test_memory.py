@@ -7,7 +7,7 @@ import pytest
 from coordinator import ConfigError, Coordinator
 from coordinator.backend import Record
 from coordinator.testing import conformance
-from coordinator.testing.conformance import _bench
+from coordinator.testing.conformance import _harness
 from coordinator_backends.memory import MemoryBackend, MemoryStore
 
 
@@ -75,7 +75,7 @@ def commit_in_pieces(store, changes, guards, commit=MemoryStore.commit):
     ],
 )
 def test_the_conformance_suite_catches_a_flawed_store(owner, method, flaw, case, monkeypatch):
-    monkeypatch.setattr(_bench, "PATIENCE", 3)
+    monkeypatch.setattr(_harness, "PATIENCE", 3)
     monkeypatch.setattr(owner, method, flaw)
     with pytest.raises((AssertionError, pytest.fail.Exception)):
         getattr(conformance.Conformance(), f"test_{case}")("memory://{}".format)

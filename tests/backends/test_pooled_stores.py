@@ -1,4 +1,4 @@
-"""PostgreSQL and Redis share their handling of connections."""
+"""PostgreSQL, MySQL and Redis share their handling of connections."""
 
 import asyncio
 import subprocess
@@ -7,11 +7,10 @@ import sys
 import pytest
 
 from coordinator import Unavailable
-from coordinator.testing.conformance._bench import LONG, Watcher, join, put
-from tests.support.stores import Switch, connect, on_a_loop
+from tests.support.stores import LONG, Switch, Watcher, connect, join, on_a_loop, put
 
 
-@pytest.fixture(params=["postgresql", "redis"])
+@pytest.fixture(params=["postgresql", "mysql", "redis"])
 def server(request):
     return request.getfixturevalue(request.param)
 
@@ -55,7 +54,8 @@ async def test_a_silent_or_dead_first_host_is_passed_over(server, namespace, san
 
 
 @pytest.mark.parametrize(
-    ("scheme", "driver", "extra"), [("postgresql", "psycopg", "postgres"), ("redis",) * 3]
+    ("scheme", "driver", "extra"),
+    [("postgresql", "psycopg", "postgres"), ("mysql", "asyncmy", "mysql"), ("redis",) * 3],
 )
 def test_a_missing_driver_names_the_extra(scheme, driver, extra):
     code = f"""
@@ -67,6 +67,4 @@ try:
 except coordinator.ConfigError as error:
     print(error)
 """
-    assert f"coordinator[{extra}]" in subprocess.check_output(
-        [sys.executable, "-c", code], text=True
-    )
+    assert f".[{extra}]" in subprocess.check_output([sys.executable, "-c", code], text=True)

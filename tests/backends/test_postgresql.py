@@ -8,21 +8,32 @@ import psycopg
 import pytest
 
 from coordinator import ConfigError, Coordinator, Unavailable
-from coordinator._lab import Postgres
+from coordinator._servers import Postgres
 from coordinator.backend import LeaseLost, Write
 from coordinator.fences import SqlFence
 from coordinator.testing import conformance
-from coordinator.testing.conformance._bench import LONG, SHORT, Watcher, join, put
 from coordinator_backends.sql import postgresql as module
 from tests.support import wait_for
 from tests.support.certs import Authority
-from tests.support.stores import Switch, connect, findings, gone, on_a_loop, pgbouncer
+from tests.support.servers import PgBouncer
+from tests.support.stores import (
+    LONG,
+    SHORT,
+    Switch,
+    Watcher,
+    connect,
+    findings,
+    gone,
+    join,
+    on_a_loop,
+    put,
+)
 
 
 @pytest.fixture(scope="session")
 def bouncer(postgresql):
-    with pgbouncer(postgresql) as url:
-        yield url
+    with PgBouncer(postgresql) as bouncer:
+        yield bouncer.database_url()
 
 
 @pytest.fixture(scope="session")
@@ -83,6 +94,16 @@ async def test_tables_are_made_by_the_first_write_of_many_and_by_no_read(databas
     sql(database, "UPDATE coordinator_store_format SET version = 2")
     with pytest.raises(ConfigError, match=r"format 2.*upgrade"):
         await connect(database).elections()
+
+
+@on_a_loop
+async def test_a_connection_that_the_server_found_idle_is_replaced_unnoticed(database):
+    name = database.rpartition("/")[2]
+    backend = connect(f"{database}?options=-cidle_session_timeout%3D500")
+    record = await put(backend, "f/k", b"v")
+    others = f"SELECT 1 FROM pg_stat_activity WHERE datname = '{name}' AND pid <> pg_backend_pid()"
+    wait_for(lambda: not sql(database, others))
+    await put(backend, "f/k", b"w", record)
 
 
 @pytest.mark.parametrize("level", ["repeatable read", "serializable"])

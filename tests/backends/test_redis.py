@@ -1,20 +1,24 @@
 """What is particular to Redis: owner tokens, eviction, replicas, ACLs and TLS."""
 
 import asyncio
+import os
+import re
+import subprocess
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 from redis import Redis as Client
 
-from coordinator import ConfigError, Unavailable
-from coordinator._lab import Redis
+from coordinator import ConfigError, Coordinator, Unavailable
+from coordinator._servers import Redis
 from coordinator.backend import Join, LeaseLost, Queue
-from coordinator.testing.conformance._bench import LONG, SHORT, Watcher, join, put
+from coordinator.fences import RedisFence, Stamp
 from coordinator_backends import redis as module
 from tests.support import wait_for
 from tests.support.certs import Authority
-from tests.support.stores import connect, findings, gone, on_a_loop
+from tests.support.stores import LONG, SHORT, Watcher, connect, findings, gone, join, on_a_loop, put
 
 
 def client(server, **options):
@@ -168,6 +172,28 @@ async def test_doctor_names_unsafe_settings(own):
 
 
 @on_a_loop
+async def test_doctor_names_the_product(redis):
+    banner = subprocess.check_output([redis.binary, "--version"], text=True)
+    product, version = re.match(r"(\w+) server v=(\S+)", banner).groups()
+    assert (await findings(redis.url()))["server"].detail == f"{product} {version}, a primary"
+
+
+def test_a_fence_that_lacks_a_permission_says_so(own):
+    stamp = Stamp("prod", "e", "origin", 1, "term")
+    client(own).execute_command(*["ACL", "SETUSER", "app", "on", ">p", "~*", "+@all"])
+    fence = RedisFence(f"redis://app:p@{own.hosts()}")
+    with Coordinator("memory://", ttl=60) as co:
+        term = co.election("e", fences=[fence]).wait(30)
+        client(own).execute_command("ACL", "SETUSER", "app", "-set")
+        with pytest.raises(ConfigError, match="SET"):
+            fence.raise_to(stamp, 10)
+        client(own).execute_command("ACL", "SETUSER", "app", "-get")
+        with pytest.raises(ConfigError, match="the user needs"), fence.transaction(term) as tx:
+            tx.incr("k")
+    fence.close()
+
+
+@on_a_loop
 async def test_cluster_mode_is_refused():
     def flags(member):
         return ["--cluster-enabled", "yes", "--cluster-port", str(member.port_for("bus"))]
@@ -232,3 +258,17 @@ async def test_what_a_person_must_mend_is_a_config_error(secured, url, advice):
     with pytest.raises(ConfigError, match=advice) as caught:
         await connect(f"redis://{url.format(secured[0].hosts())}").grant(LONG)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("option", ["password_file", "sentinel=main&sentinel_password_file"])
+@on_a_loop
+async def test_the_loop_runs_while_a_password_file_is_slow(redis, namespace, tmp_path, option):
+    """This loop itself fills the pipe, so a read that blocked it would never get the password."""
+    os.mkfifo(pipe := tmp_path / "password")
+    asking = asyncio.ensure_future(connect(f"{redis.url(namespace)}&{option}={pipe}").elections())
+    while not asking.done():
+        with suppress(OSError), open(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "w") as writer:
+            writer.write("unwanted")
+        await asyncio.sleep(0.01)
+    with pytest.raises(ConfigError, match="refused"):
+        await asking

@@ -12,11 +12,10 @@ import pytest
 
 from coordinator import ConfigError, Unavailable
 from coordinator.backend import Address, LeaseLost
-from coordinator.testing.conformance._bench import LONG, Watcher, join, put
 from coordinator_backends import _changes
 from coordinator_backends.sql import _backend, sqlite
 from coordinator_backends.sql.sqlite import SqliteBackend
-from tests.support.stores import connect, findings, on_a_loop
+from tests.support.stores import LONG, Watcher, connect, findings, join, on_a_loop, put
 
 PRELUDE = """
 import asyncio, os, sys

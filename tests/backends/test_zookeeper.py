@@ -9,14 +9,15 @@ import zlib
 
 import pytest
 from kazoo.protocol.connection import ConnectionHandler
+from kazoo.security import make_digest_acl
 
-from coordinator import ConfigError, Unavailable
-from coordinator._lab import ZooKeeper
+from coordinator import ConfigError, Coordinator, Unavailable
+from coordinator._servers import ZooKeeper
 from coordinator.backend import MAX_BATCH, Join, LeaseLost, Leave, Place, Write
-from coordinator.testing.conformance._bench import LONG, Watcher, join, put, until
 from coordinator_backends.zookeeper import _backend
 from tests.support import wait_for
-from tests.support.zookeeper import connect, kazoo, on_a_loop
+from tests.support.stores import LONG, Watcher, connect, join, on_a_loop, put, until
+from tests.support.zookeeper import kazoo
 
 
 @pytest.fixture(scope="module")
@@ -282,11 +283,61 @@ async def test_a_pause_of_our_own_is_not_blamed_on_the_server(zookeeper, namespa
         assert await writing
 
 
+@on_a_loop
+async def test_a_namespace_may_lie_under_other_znodes(zookeeper, namespace):
+    backend, ticket = await candidate(zookeeper.url(f"{namespace}/team/prod"))
+    other, _ = await candidate(zookeeper.url(f"{namespace}/other/prod/"))
+    record = await put(backend, "f/k", b"v")
+    assert backend.namespace == "prod"
+    assert (await backend.queue("e"), await backend.read("f")) == ([ticket], [record])
+    assert await other.read("f") == []
+    with kazoo(zookeeper.hosts()) as witness:
+        assert witness.get_children(f"/{namespace}/team/prod/elections/e") == [ticket.key]
+        await backend.erase()
+        assert witness.get_children(f"/{namespace}/team") == []
+
+
+@on_a_loop
+async def test_the_parents_of_a_namespace_may_be_closed(zookeeper, namespace):
+    theirs = [make_digest_acl("admin", "secret", all=True)]
+    with kazoo(zookeeper.hosts(), auth_data=[("digest", "admin:secret")]) as admin:
+        admin.create(f"/{namespace}", acl=theirs)
+        admin.create(f"/{namespace}/team")
+    backend, ticket = await candidate(zookeeper.url(f"{namespace}/team/prod"))
+    assert await backend.queue("e") == [ticket]
+    with pytest.raises(ConfigError, match=f"access to /{namespace}/other:"):
+        await candidate(zookeeper.url(f"{namespace}/other/prod"))
+
+
+@on_a_loop
+async def test_only_a_standalone_apache_server_is_read_without_a_write(own, namespace):
+    """ClickHouse Keeper has low zxids in an ensemble too. Its own znode stands in for it here."""
+
+    async def writes_in_a_read():
+        backend = connect(own.url(namespace))
+        await backend.get(["f/k"])
+        before = witness.set("/", b"").mzxid
+        await backend.get(["f/k"])
+        return witness.set("/", b"").mzxid - before - 1
+
+    with kazoo(own.hosts()) as witness:
+        # The fewest of three, since a session of an earlier test may expire meanwhile.
+        assert min([await writes_in_a_read() for _ in range(3)]) == 0
+        witness.create("/keeper/api_version", makepath=True)
+        try:
+            assert min([await writes_in_a_read() for _ in range(3)]) == 1
+        finally:
+            witness.delete("/keeper", recursive=True)
+
+
 @pytest.mark.parametrize(
     ("url", "problem"),
     [
         ("zk:///ns", "names no host"),
-        ("zk://127.0.0.1/a/b", "bad namespace"),
+        ("zk://127.0.0.1/a/b!", "bad namespace"),
+        ("zk://127.0.0.1/a/../b", "bad znode"),
+        ("zk://127.0.0.1/a//b", "bad znode"),
+        ("zk://127.0.0.1/zookeeper/b", "server's own"),
         ("zk://127.0.0.1/zookeeper", "server's own"),
         ("zk://:hunter2@127.0.0.1/ns", "no user"),
         ("zk://127.0.0.1/ns?password_file=x", "no user"),
@@ -295,5 +346,5 @@ async def test_a_pause_of_our_own_is_not_blamed_on_the_server(zookeeper, namespa
 )
 def test_a_bad_url_is_refused_without_its_password(url, problem):
     with pytest.raises(ConfigError, match=problem) as refusal:
-        _backend.ZooKeeperBackend(_backend.Address.parse(url))
+        Coordinator(url)
     assert "hunter2" not in str(refusal.value)

@@ -7,10 +7,10 @@ import time
 import pytest
 
 from coordinator import Unavailable
-from coordinator._lab import ZooKeeper
+from coordinator._servers import ZooKeeper
 from coordinator.backend import Leave, Write
-from coordinator.testing.conformance._bench import LONG, Watcher, join, put, until
-from tests.support.zookeeper import connect, kazoo, on_a_loop
+from tests.support.stores import LONG, Watcher, connect, join, on_a_loop, put, until
+from tests.support.zookeeper import kazoo
 
 
 @pytest.fixture(scope="module")

@@ -8,11 +8,11 @@ from kazoo.exceptions import NoAuthError
 from kazoo.security import make_digest_acl
 
 from coordinator import ConfigError, Coordinator, Unavailable
-from coordinator._lab import Relay, ZooKeeper
+from coordinator._servers import Relay, ZooKeeper
 from coordinator.backend import Place, Write
-from coordinator.testing.conformance._bench import LONG, Watcher, join, put
 from tests.support.certs import Authority
-from tests.support.zookeeper import connect, kazoo, on_a_loop
+from tests.support.stores import LONG, Watcher, connect, join, on_a_loop, put
+from tests.support.zookeeper import kazoo
 
 PASSWORD = "p@ss:wörd/?"
 LOGIN = "app:p%40ss:w%C3%B6rd%2F%3F"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from coordinator import Coordinator
-from coordinator._cli import logs, main
+from coordinator._cli import log_format, main
 from tests.support import wait_for
 
 
@@ -19,7 +19,7 @@ class Result:
 @pytest.fixture
 def cli(capsys, monkeypatch):
     """The command in this process, which saves a start-up. `test_frame.py` runs the real thing."""
-    monkeypatch.setattr(logs, "configure", lambda style, level: None)
+    monkeypatch.setattr(log_format, "configure", lambda style, level: None)
 
     def run(*args):
         capsys.readouterr()

@@ -1,6 +1,7 @@
 """Looking at and steering services that embed the library."""
 
 import asyncio
+import json
 import signal
 import subprocess
 import sys
@@ -10,9 +11,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from coordinator._cli.operating import operate
-from coordinator._engine import keys
-from coordinator._operator import controls
+from coordinator.admin import AsyncAdmin
 from tests.support import wait_for
 
 one_store = pytest.mark.parametrize("store", ["etcd"], indirect=True)
@@ -173,16 +172,17 @@ class TestTrigger:
 
     @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
     def test_one_whose_command_was_signalled_never_runs(
-        self, url, service, ask, charge, sandbox, number
+        self, url, service, ask, charge, sandbox, etcd, namespace, number
     ):
         release = threading.Event()
-        co, _ = service(url, "a", task(lambda run: release.wait(120)))
+        service(url, "a", task(lambda run: release.wait(120)))
         charge()
         ask("trigger", "billing", "charge")
 
         def pending():
-            control = co._engine.runtime.run(co._engine.records.get(keys.control("billing")))
-            return control.body.get("triggers")
+            get = ["etcdctl", "--endpoints", etcd.hosts(), "get", "--print-value-only"]
+            record = subprocess.check_output([*get, f"/{namespace}/records/control/:billing"])
+            return json.loads(record)["body"].get("triggers")
 
         command = ["trigger", "billing", "charge", "--url", url, "--timeout", "2m"]
         asking = sandbox.spawn(
@@ -215,15 +215,15 @@ class TestTrigger:
         charge()
         ask("trigger", "billing", "charge")
 
-        async def both(engine):
-            asking = [
-                asyncio.create_task(controls.trigger(engine, "billing", "charge")) for _ in "12"
-            ]
-            await asyncio.wait(asking, return_when=asyncio.FIRST_COMPLETED)
-            release.set()
-            return await asyncio.gather(*asking, return_exceptions=True)
+        async def both():
+            async with AsyncAdmin(url) as admin:
+                asking = [asyncio.create_task(admin.trigger("billing", "charge")) for _ in "12"]
+                await asyncio.wait(asking, return_when=asyncio.FIRST_COMPLETED)
+                release.set()
+                return await asyncio.gather(*asking, return_exceptions=True)
 
-        assert sorted(type(each).__name__ for each in operate(url, 10, both)) == ["Conflict", "str"]
+        outcomes = sorted(type(each).__name__ for each in asyncio.run(both()))
+        assert outcomes == ["Conflict", "RunRecord"]
 
     def test_it_needs_a_leader_and_a_known_task(self, url, service, cli, charge):
         co, _ = service(url, "a", task(nothing))
@@ -238,7 +238,7 @@ class TestTrigger:
 @one_store
 class TestReports:
     def test_an_empty_store(self, url, cli, ask):
-        assert ask("status") == {"elections": []}
+        assert ask("status")["elections"] == []
         assert ask("status", "billing")["elections"][0]["leader"] is None
         assert "No elections" in cli("status").out
         assert cli("history", "billing").code == 2
@@ -305,5 +305,6 @@ class TestReports:
         assert runs("--limit", "3") == everything[-3:]
         between = "--since", good[5]["slot"], "--until", good[9]["slot"]
         assert runs("--task", "charge", *between) == good[5:10]
+        assert runs("--since", "20200131") == everything
         assert runs("--since", "1h") == everything and runs("--until", "1h") == []
         assert f"the newest 50 of {len(everything)} runs" in cli("history", "billing").out

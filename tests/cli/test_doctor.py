@@ -4,8 +4,8 @@ import time
 import pytest
 
 from coordinator._cli import operating
-from coordinator._engine import keys
-from coordinator._lab import Etcd, Relay
+from coordinator._servers import Etcd, Relay
+from tests.support.stores import connect, on_a_loop
 
 one_store = pytest.mark.parametrize("store", ["etcd"], indirect=True)
 
@@ -34,11 +34,13 @@ def test_a_sound_cluster_passes_and_is_left_as_it_was(url, service, doctor, ask)
     assert all(said(findings, check, "ok") for check in ("reachability", "write", "ttl"))
     assert "2 node(s)" in said(findings, "clocks", "ok")
 
-    async def leftovers(engine):
-        folders = ("doctor", "probe", keys.PROBE_REPLIES)
-        return [doc for folder in folders for doc in await engine.records.read(folder)]
+    @on_a_loop
+    async def nothing_is_left():
+        store = connect(url)
+        for folder in ("doctor", "probe", "probe-replies"):
+            assert await store.read(folder) == []
 
-    assert operating.operate(url, 10, leftovers) == []
+    nothing_is_left()
     assert term.active and ask("status") == before
 
 
@@ -87,12 +89,11 @@ def test_one_silent_member_is_a_warning_and_status_still_answers(
     cluster, request, namespace, doctor, ask, monkeypatch
 ):
     monkeypatch.setattr(operating, "LIMIT", 30)
-    monkeypatch.setattr("coordinator._cli.status.LIMIT", 30)
     cluster = request.getfixturevalue(cluster)
     with Relay(cluster.members[0].port) as relay:
         relay.cut()
         silent = f"127.0.0.1:{relay.port}"
         url = cluster.url(namespace).replace(cluster.members[0].endpoint, silent)
-        assert ask("status", "--url", url) == {"elections": []}
+        assert ask("status", "--url", url)["elections"] == []
         findings = doctor("--url", url)
     assert any(f["level"] == "warning" and silent in f["check"] + f["detail"] for f in findings)

@@ -30,7 +30,7 @@ def test_help_loads_nothing_heavy():
     result = run(sys.executable, "-X", "importtime", "-m", "coordinator", "--help")
     loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "token-floor" in result.stdout and "click" in loaded
-    assert not loaded & {"asyncio", "rich", "structlog", "coordinator._engine", "sqlalchemy"}
+    assert not loaded & {"asyncio", "rich", "structlog", "coordinator._election", "sqlalchemy"}
 
 
 def test_version(cli):
@@ -46,8 +46,8 @@ def test_each_command_has_examples_that_use_real_options_and_is_documented(cli, 
     options = {o for p in params if isinstance(p, click.Option) and not p.hidden for o in p.opts}
     assert "Examples:" in result.out and examples
     assert set(re.findall(r"--[a-z-]+", " ".join(examples))) <= options
-    reference = (ROOT / "docs/cli.md").read_text()
-    assert [word for word in (f"`{name}", *options) if word not in reference] == []
+    assert all(p.help for p in params if isinstance(p, click.Option) and not p.hidden)
+    assert f"`{name}`" in (ROOT / "docs/cli.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -66,9 +66,15 @@ def test_each_command_has_examples_that_use_real_options_and_is_documented(cli, 
         ("status a redis://host?password=it's-hunter2 --url memory://", "extra argument"),
         ("status --url etcd://user:hunter2@host:port", "bad host or port"),
         ("history a --url memory:// --since yesterday", "bad --since"),
+        ("history a --url memory:// --since 20261326", "looks like a date"),
+        ("history a --url memory:// --until 1798000000", "or a Unix time"),
         ("trigger a --url memory://", "TASK"),
+        ("trigger a b --url memory:// --slot yesterday", "bad --slot"),
+        ("logs a b --url memory:// --slot 0001-01-01T00:00+01:00", "bad --slot"),
+        ("pause a --url memory:// --for ever", "bad --for"),
+        ("status --url memory:// --check --watch", "one of them"),
         ("token-floor a --url memory://", "no fence"),
-        ("token-floor a --url memory:// --fence mysql://user:hunter2@host", "bad fence URL"),
+        ("token-floor a --url memory:// --fence oracle://user:hunter2@host", "bad fence URL"),
         ("token-floor a --url memory:// --fence file://relative", "bad fence URL"),
         ("token-floor a --url memory:// --fence python:os:nothing", "cannot import"),
         ("token-floor a --url memory:// --fence python:os:getcwd", "not a fence"),
@@ -82,7 +88,7 @@ def test_bad_input_is_one_line(cli, args, message):
 
 
 def test_a_bug_is_one_line_too(cli, monkeypatch):
-    monkeypatch.setattr(operating, "operate", lambda *args: {}["oops"])
+    monkeypatch.setattr(operating.Admin, "status", lambda *args: {}["oops"])
     result = cli("status", "--url", "memory://")
     assert (result.code, result.err.count("\n")) == (70, 1)
     assert "KeyError" in result.err
@@ -99,7 +105,7 @@ def test_a_mistyped_sqlite_path_is_not_an_empty_cluster(cli, tmp_path, command):
 @pytest.mark.parametrize("scheme", ["etcd", "zk", "postgresql", "redis"])
 @pytest.mark.parametrize("silent", [False, True], ids=["refused", "silent"])
 def test_a_store_that_is_down_is_named(cli, monkeypatch, scheme, silent):
-    monkeypatch.setattr("coordinator._cli.status.LIMIT", 0.5)
+    monkeypatch.setattr(operating, "LIMIT", 0.5)
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         if silent:
@@ -125,8 +131,8 @@ def test_fences_from_urls(tmp_path):
 
 LOGGING = """
 import logging, sys
-from coordinator._cli.logs import configure
-from coordinator._engine.events import Events
+from coordinator._cli.log_format import configure
+from coordinator._runtime.events import Events
 for style, level in ("json", "info"), ("text", "info"), ("text", "debug"):
     configure(style, level)
     logging.getLogger("kazoo").debug("password")

@@ -1,5 +1,4 @@
 import re
-import shlex
 import subprocess
 import sys
 import threading
@@ -11,9 +10,12 @@ from urllib.request import Request, urlopen
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
-from coordinator import ConfigError, Coordinator, StaleToken, _cli, metrics
+from coordinator import ConfigError, Coordinator, StaleToken, metrics
+from coordinator._election.control import with_pause
 from coordinator.fences import FileFence
-from coordinator.metrics import _server
+from coordinator.metrics import _http
+from coordinator.queue import QueueAdmin
+from coordinator.testing import Cluster
 from tests.support import wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -64,6 +66,84 @@ def test_the_hosts_registry_follows_terms_runs_and_refusals(namespace, tmp_path)
         metrics.register(Coordinator("memory://"), registry)
 
 
+class Scraped:
+    def __init__(self, co):
+        self._registry = CollectorRegistry()
+        metrics.register(co, self._registry)
+
+    def __call__(self, name, task, **labels):
+        labels |= {"election": "e", "task": task}
+        return self._registry.get_sample_value(f"coordinator_{name}_seconds", labels)
+
+    def last(self, outcome, task):
+        return self("last_outcome_timestamp", task, outcome=outcome)
+
+
+def test_a_new_leader_tells_of_tasks_that_never_succeeded():
+    def node(name):
+        co = cluster.coordinator(name, ttl=60)
+        election = co.election("e")
+        election.task(every="10m", name="hangs", attempts=2)(lambda run: run.sleep(86400))
+        election.task(every="1m", name="missed", catch_up="none")(lambda run: 1 / 0)
+        election.task(every="10m", name="paused")(lambda run: None)
+        election.task(every="10m", name="timed")(lambda run: None)
+        election.task(every="1h", name="jitter", jitter="50m")(lambda run: None)
+        election.task(manual=True, name="manual")(lambda run: None)
+        return co
+
+    def pause(co, task, *ends):
+        now = co._client.wall_ms()
+        change = lambda control: with_pause(control, task, True, now, *ends)  # noqa: E731
+        co._runtime.run(co._client.records.edit("control/e", change))
+
+    with Cluster() as cluster:
+        start, first = cluster.now.timestamp(), node("a")
+        cluster.advance(1)
+        pause(first, "paused")
+        pause(first, "timed", int(start + 86400) * 1000)
+        cluster.advance("11m")
+        cluster.crash(first)
+        cluster.advance("9m")
+        second, third = node("b"), node("c")
+        of, follower = Scraped(second), Scraped(third)
+        cluster.advance(1)
+        took_over = pytest.approx(cluster.now.timestamp(), abs=2)
+        assert of.last("interrupted", "hangs") == of.last("skipped", "missed") == took_over
+        cluster.advance("40m")
+
+        assert of("task_overdue", "hangs") == pytest.approx(40 * 60, abs=5)
+        assert of("last_success_timestamp", "hangs") is None
+        assert of("task_paused", "paused") == pytest.approx(60 * 60, abs=5)
+        for task in ("timed", "jitter", "manual", "hangs"):
+            assert of("task_paused", task) == 0
+        for task in ("paused", "timed", "jitter"):
+            assert (of("task_overdue", task), of.last("skipped", task)) == (0, None)
+        assert of("task_overdue", "manual") is follower("task_overdue", "hangs") is None
+
+
+def test_a_run_that_a_stop_cut_short_is_told_by_the_successor():
+    def node(name):
+        co = cluster.coordinator(name, drain=1)
+        election = co.shards("e", 1)[0]
+        election.task(every="1h", name="long", attempts=1)(lambda run: run.sleep(600))
+        election.task(every="1h", name="short")(lambda run: None)
+        return co
+
+    with Cluster() as cluster:
+        first, registry = node("a"), CollectorRegistry()
+        cluster.advance("61m")
+        first.stop()
+        stopped = cluster.now.timestamp()
+        metrics.register(node("b"), registry)
+        cluster.advance("5m")
+        text = generate_latest(registry).decode()
+    found = dict(re.findall(r'timestamp_seconds\{election="e@0",(.*)\} (.*)', text))
+    assert {labels: stopped - float(moment) for labels, moment in found.items()} == {
+        'outcome="interrupted",task="long"': pytest.approx(0, abs=2),
+        'task="short"': pytest.approx(61, abs=2),
+    }
+
+
 def test_leader_and_health(namespace, service, monkeypatch):
     (first, election), (second, _) = (service(f"memory://{namespace}", node) for node in "ab")
     election.wait(30)
@@ -79,7 +159,7 @@ def test_leader_and_health(namespace, service, monkeypatch):
         unstuck = threading.Event()
         second._runtime.soon(lambda: unstuck.wait(60))
         with monkeypatch.context() as patch:
-            patch.setattr(_server, "STUCK_AFTER", 0.1)
+            patch.setattr(_http, "STUCK_AFTER", 0.1)
             assert (get(b.port, "/healthz")[0], get(b.port, "/metrics")[0]) == (503, 200)
         unstuck.set()
         assert get(b.port, "/healthz")[0] == 200
@@ -113,12 +193,13 @@ def test_a_missing_extra_is_named():
     code += "from coordinator._cli import main; main()"
     args = ["run", "a", "--url", "memory://", "--listen", "127.0.0.1:0", "--", "true"]
     result = subprocess.run([sys.executable, "-c", code, *args], capture_output=True, timeout=60)
-    assert result.returncode == 2 and b"fenced-coordinator[prometheus]" in result.stderr
+    assert result.returncode == 2 and b'pip install ".[prometheus]"' in result.stderr
 
 
-def test_alerts_and_docs_name_the_metrics_that_exist():
+def test_alerts_and_docs_name_the_metrics_that_exist(tmp_path):
     registry = CollectorRegistry()
     metrics.register(Coordinator("memory://"), registry)
+    metrics.register_queues(QueueAdmin(f"sqlite:///{tmp_path}/queues.db"), registry)
     served = set(re.findall(r"# TYPE (\w+)", generate_latest(registry).decode()))
 
     def named(path):
@@ -126,11 +207,3 @@ def test_alerts_and_docs_name_the_metrics_that_exist():
 
     documented = named("docs/monitoring.md") - {"coordinator_event", "coordinator_fields"}
     assert named("deploy/alerts.yml") <= served == documented
-
-
-def test_the_unit_and_the_manifest_use_real_options():
-    unit = re.search(r"ExecStart=\S+ (.*)", (ROOT / "deploy/coordinator-cron.service").read_text())
-    lists = re.findall(r"(?:command|args): \[(.*)]", (ROOT / "deploy/kubernetes.yaml").read_text())
-    for name, *args in (shlex.split(unit[1]), shlex.split(" ".join(lists).replace(",", ""))[1:]):
-        command = _cli.cli.get_command(None, name)
-        assert command.make_context(name, [*args, "--url", "memory://"]).params["listen"]

@@ -9,7 +9,7 @@ from sqlalchemy import text
 
 from coordinator import StaleToken
 from coordinator._cli.fences import open_fence
-from coordinator._lab import Etcd, Redis, ZooKeeper
+from coordinator._servers import Etcd, Redis, ZooKeeper
 from coordinator.fences import FileFence, RedisFence
 from tests.support import wait_for
 
@@ -113,7 +113,7 @@ def test_a_flushed_redis(lead, recover, namespace):
 
 
 def test_a_move_from_zookeeper_to_etcd_with_a_node_left_behind(
-    lead, recover, zookeeper, etcd, namespace, caplog
+    lead, recover, fences, zookeeper, etcd, namespace, caplog
 ):
     co, old = lead(zookeeper.url(namespace))
     recover(etcd.url(namespace), old)
@@ -122,7 +122,7 @@ def test_a_move_from_zookeeper_to_etcd_with_a_node_left_behind(
         return [r for r in caplog.messages if r.startswith("cannot raise fences: node=old")]
 
     wait_for(refusals)
-    assert not co._elections["billing"].is_leader
+    assert not co.election("billing", fences=list(fences.values())).is_leader
 
 
 @pytest.mark.parametrize("store", ["postgresql"], indirect=True)

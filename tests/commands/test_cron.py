@@ -4,21 +4,28 @@ import asyncio
 import json
 import os
 import pwd
+import re
 import signal
+import subprocess
 import time
 from collections import Counter
+from contextlib import closing
 from datetime import datetime
 from functools import partial
+from http.client import HTTPConnection
+from pathlib import Path
 
 import pytest
 
+from coordinator import ConfigError
 from coordinator._commands import crontab, environment
 from coordinator._commands.jobs import MAX_RUNNING, run_crontab
-from coordinator._commands.output import LONGEST_LINE
-from coordinator._errors import ConfigError
+from coordinator._commands.pipes import LONGEST_LINE
 from coordinator.aio import Coordinator
 from tests.support import wait_for
 from tests.support.wrappers import COORDINATOR, STUBBORN, group_exists, watchdog_of
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
 
 networked = pytest.mark.parametrize("store", ["etcd", "zookeeper"], indirect=True)
 on_etcd = pytest.mark.parametrize("store", ["etcd"], indirect=True)
@@ -116,7 +123,7 @@ def test_a_night_on_which_the_clocks_change(fleet, store, monkeypatch, day, hops
         f"HOME={fleet.folder}\nCRON_TZ=Europe/Rome\n@reboot echo >up\n"
         f"30 2 * * * {note} >>daily\n30 * * * * {note} >>hourly\n*/30 * * * * {note} >>ticks\n",
     )
-    monkeypatch.setattr("coordinator._scheduler.runner.LONGEST_SLEEP", 0.05)
+    monkeypatch.setattr("coordinator._tasks.runner.LONGEST_SLEEP", 0.05)
     co = Coordinator(store)
 
     def set_clock(moment):
@@ -158,7 +165,8 @@ def test_a_command_gets_what_cron_gives_and_its_output_is_logged(fleet, store, n
     cron(fleet, "a", store, env={"TZ": "Asia/Tokyo"})
     assert fleet.logged("a", "run ended")["outcome"] == "failed"
     output = fleet.events("a", "output")
-    first, one, two, binary, *pieces = (event["line"] for event in output)
+    printed = lambda stream: [e["line"] for e in output if e["stream"] == stream]  # noqa: E731
+    (first, binary, *pieces), (one, two) = printed("stdout"), printed("stderr")
     assert first == f"/bin/bash {fleet.folder} a  $b 5%"
     assert (one, two, binary) == ("one", "two", "\\xff\x1b[2J")
     assert "".join(pieces) == "x".rjust(20000) and max(map(len, pieces)) < 2 * LONGEST_LINE
@@ -245,7 +253,7 @@ def test_a_crowd_of_commands_fits_the_usual_limit_of_open_files(fleet, store):
         return [run["outcome"] for run in fleet.events("a", "run ended")]
 
     try:
-        wait_for(lambda: len(os.listdir(f"/proc/{a.pid}/fd")) > 5.7 * MAX_RUNNING or ended(), 60)
+        wait_for(lambda: len(os.listdir(f"/proc/{a.pid}/fd")) > 4.7 * MAX_RUNNING or ended(), 60)
     finally:
         os.kill(dog, signal.SIGCONT)
     wait_for(lambda: len(ended()) == crowd, 120)
@@ -317,3 +325,98 @@ def test_a_bad_file_stops_it_from_starting(fleet, text, message):
     done = fleet.call("cron", "night", "jobs", "--url", "sqlite:///store.db", "--user-column")
     assert done.returncode == 2
     assert message in done.stderr
+
+
+@on_etcd
+def test_a_log_that_nobody_reads_stops_neither_the_jobs_nor_sigterm(fleet, store):
+    write(fleet, "@every 1s seq 2000\n@every 200ms echo done; echo >>quiet\n")
+    a = cron(fleet, "a", store, stderr=subprocess.PIPE)
+    with a.stderr:
+        wait_for(lambda: len(fleet.lines("quiet")) > 20, 60)
+        a.terminate()
+        assert a.wait(30) == 0
+
+
+@on_etcd
+def test_output_is_whole_when_it_comes_faster_than_it_is_logged(fleet, store):
+    write(fleet, "@reboot seq 35000; echo >done\n")
+    a = cron(fleet, "a", store)
+    wait_for(lambda: fleet.lines("done"), 120)
+    a.terminate()
+    assert a.wait(60) == 0
+    assert [int(event["line"]) for event in fleet.events("a", "output")] == [*range(1, 35001)]
+    assert fleet.events("a", "term ended")
+
+
+@on_etcd
+def test_sighup_during_start_up_is_a_reload(fleet, store):
+    write(fleet, "@reboot true\n")
+    # A fence's module is imported before the crontab is read.
+    (fleet.folder / "early.py").write_text(
+        "import os, pathlib, signal\nfrom coordinator.fences import FileFence\n"
+        "pathlib.Path('jobs').write_text('@reboot kill -HUP $$')\n"
+        "os.kill(os.getpid(), signal.SIGHUP)\nfence = FileFence('.')\n"
+    )
+    a = cron(fleet, "a", store, "--fence=python:early:fence", env={"PYTHONPATH": "."})
+    wait_for(lambda: a.poll() is not None or fleet.events("a", "run ended"), 60)
+    assert a.poll() is None
+    assert "exit status 129" in fleet.logged("a", "run failed")["error"]
+
+
+@on_etcd
+def test_status_shows_a_changed_command_or_variable(fleet, store):
+    def table(command, secret):
+        return (
+            "# coordinator: name=same\n@yearly true\n"
+            f"# coordinator: name=command\n@yearly {command}\n"
+            f"SECRET={secret}\n# coordinator: name=variable\n@yearly true\n"
+        )
+
+    def differing():
+        report = json.loads(fleet.call("status", "night", "--url", store, "--json").stdout)
+        return [task["name"] for task in report["elections"][0]["tasks"] if task["differs"]]
+
+    write(fleet, table("true", "hunter2"))
+    for node in "ab":
+        cron(fleet, node, store)
+        fleet.logged(node, "joined")
+    assert differing() == []
+    write(fleet, table("false", "hunter3"))
+    fleet.processes["b"].send_signal(signal.SIGHUP)
+    wait_for(lambda: differing() == ["command", "variable"])
+    shown = fleet.call("status", "night", "--url", store).stdout
+    assert "variant 2" in shown and "hunter" not in shown
+    fleet.processes["a"].send_signal(signal.SIGHUP)
+    wait_for(lambda: differing() == [])
+
+
+def test_the_manifests_probes_tell_a_node_that_has_no_store(fleet, etcd, namespace, sandbox):
+    manifest, port = (DEPLOY / "kubernetes.yaml").read_text(), sandbox.port()
+
+    def probe(kind):
+        path = re.search(rf"{kind}Probe:\s+httpGet: {{path: (\S+),", manifest)[1]
+        with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+            connection.request("GET", path)
+            return connection.getresponse().status
+
+    write(fleet, "")
+    with etcd.relay() as relay:
+        relay.cut()
+        cron(fleet, "a", etcd.url(namespace, via=relay), f"--listen=127.0.0.1:{port}")
+        fleet.logged("a", "store unavailable")
+        assert (probe("liveness"), probe("readiness")) == (200, 503)
+        relay.heal()
+        wait_for(lambda: probe("readiness") == 200)
+
+
+def test_the_unit_outlives_a_command_that_runs_out_of_memory():
+    assert "OOMPolicy=continue" in (DEPLOY / "coordinator-cron.service").read_text().splitlines()
+
+
+def test_it_runs_with_standard_error_closed(fleet):
+    write(fleet, "@reboot echo said; echo >ran\n")
+    script = 'exec "$0" cron night jobs --url sqlite:///store.db --log-format text 2>&-'
+    a = fleet.spawn("a", "sh", "-c", script, COORDINATOR)
+    wait_for(lambda: fleet.lines("ran") or a.poll() is not None, 60)
+    a.terminate()
+    assert a.wait(30) == 0

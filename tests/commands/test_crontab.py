@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from coordinator import ConfigError
 from coordinator._cli import main
 from coordinator._commands import crontab
-from coordinator._errors import ConfigError
 from coordinator._model import check_name
+from tests.support.wrappers import COORDINATOR
 
 SAMPLE = """\
 # Reports for the Zürich office
@@ -87,7 +88,8 @@ def test_how_a_file_was_saved_makes_no_difference(save):
 @pytest.mark.parametrize(
     ("text", "command", "stdin"),
     [
-        (r"echo a\\%b", r"echo a\\", "b\n"),
+        (r"echo a\\%b", "echo a\\", "b\n"),
+        (r"grep 'a\\.b\\\%\\\\'%c\\d", r"grep 'a\.b\%\\'", "c\\\\d\n"),
         (r"printf 'a\n' # stays", r"printf 'a\n' # stays", ""),
         ("cat%one%", "cat", "one\n"),
         ("A=1 env", "A=1 env", ""),
@@ -133,6 +135,43 @@ def test_options_belong_to_the_next_entry_only():
     assert (second.attempts, second.timeout, second.overlap) == (1, None, False)
 
 
+def test_a_url_and_a_command_are_taken_as_written():
+    url, hook = "https://ping.example/a,b?c=d", "mail -s 'a = b, 5%' name=ops ping=x"
+    entry = only(
+        f'# coordinator: On-Failure = "{hook}", PING={url}, name=x\n'
+        "# coordinator: retries=2 backoff=1m keep-output=Never notify_timeout=5s\n@daily one"
+    )
+    assert (entry.ping, entry.on_failure, entry.name) == (url, hook, "x")
+    assert (entry.retries, entry.backoff, entry.notify_timeout) == (2, 60, 5)
+    assert (entry.keep_output, entry.attempts) == ("never", 1)
+    assert names("# coordinator: retries=1 ping=$URL on_failure=b\n@daily a") == names("@daily a")
+    assert "without retries" in read("# coordinator: backoff=1m\n@daily a").warnings[0]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "# coordinator: ping=ping.example/hush",
+        "# coordinator: ping=ftp://ping.example/hush",
+        "# coordinator: ping=https://a:b@ping.example/hush",
+        "# coordinator: ping=https://ping.example:port/hush",
+        "# coordinator: ping=https://ping.example/ hush",
+        "# coordinator: pong=https://ping.example/hush",
+        "https://ping.example/hush",
+    ],
+)
+def test_a_refusal_does_not_show_a_pings_url(preview, line):
+    code, out, err = preview(f"{line}\n@daily x")
+    assert code == 2 and "line 1" in err and "hush" not in out + err
+
+
+def test_preview_shows_the_options_but_no_url(preview):
+    options = "retries=2 ping=https://ping.example/hush on_failure='page ops'"
+    _, out, _ = preview(f"# coordinator: {options}\n@daily x")
+    assert "2 times, first after 10s" in out and "page ops" in out
+    assert "ping.example" in out and "hush" not in out
+
+
 @pytest.mark.parametrize("disabled", ["#0 1 * * * old", "# @daily old", "# 0 1 * jan mon old"])
 def test_options_are_disabled_with_their_entry(disabled):
     assert only(f"# coordinator: name=old\n{disabled}\n@daily new").name.startswith("new-")
@@ -165,7 +204,15 @@ def test_each_setting_that_has_no_effect_gets_one_warning():
         ('A="x" # why', "closing quote"),
         ("9~3 * * * * x", "lower number first"),
         ("99 0 31 2 * x", "minute"),
-        ("# coordinator: retries=3", "bad option"),
+        ("# coordinator: retry=3", "bad option 'retry=3'"),
+        ("# coordinator: retries=100", "bad option"),
+        ("# coordinator: backoff=2d", "24h at most"),
+        ("# coordinator: notify_timeout=1h", "10m at most"),
+        ("# coordinator: keep_output=no", "bad option"),
+        ("# coordinator: on_failure=mail ops", "in quotes"),
+        ("# coordinator: on_failure='mail ops", "two plain quotes"),
+        ("# coordinator: on_failure=\u201cmail ops\u201d", "two plain quotes"),
+        ("# coordinator: ping=", "needs a value"),
         ("# coordinator: name=a/b", "bad task name"),
         ("@daily a\0b", "NUL"),
         pytest.param("@daily " + "x" * crontab.MAX_LINE, "move it to a script", id="long"),
@@ -278,3 +325,24 @@ def test_when_the_clocks_go_back_a_repeated_time_fires_once(times):
     assert times(daily, "2031-10-26T00:00Z", 2) == ["10-26T00:30", "10-27T01:30"]
     assert times(daily, "2031-10-26T01:10Z", 1) == ["10-27T01:30"]
     assert times(hourly, "2031-10-26T00:00Z", 3) == ["10-26T00:30", "10-26T01:30", "10-26T02:30"]
+
+
+def test_a_doubled_backslash_does_not_rename_an_entry():
+    assert names(r"@daily echo a\\b") == ["echo-af8950b32c"]
+
+
+def test_a_day_field_that_starts_with_a_star_makes_both_count(times):
+    assert times("0 0 */2 * mon x", "2030-01-01", 2) == ["01-07T00:00", "01-21T00:00"]
+    assert times("0 0 1-31/2 * mon x", "2030-01-01", 2) == ["01-03T00:00", "01-05T00:00"]
+
+
+def test_a_long_interval_under_a_zone_gets_a_warning():
+    assert not read("@every 1d x").warnings + read("CRON_TZ=Asia/Tokyo\n@every 5s x").warnings
+    assert "line 2: @every counts" in read("CRON_TZ=Asia/Tokyo\n@every 1d x").warnings[0]
+
+
+@pytest.mark.parametrize(("redirect", "says"), [("<&-", "is closed"), ("0>>out", "cannot read")])
+def test_preview_with_no_standard_input(fleet, redirect, says):
+    process = fleet.spawn("a", "sh", "-c", f'exec "$0" preview - {redirect}', COORDINATOR)
+    assert process.wait(60) == 2
+    assert says in fleet.lines("a.log")[0]

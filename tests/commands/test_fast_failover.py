@@ -113,7 +113,7 @@ def test_it_follows_the_lease_when_that_changes(fleet, store, standby):
 
 @on_etcd
 def test_a_watchdog_that_dies_is_replaced_by_one_that_knows_the_lease(fleet, store, standby):
-    ready = "co._engine.runtime.run(co._watchdog.ready())"
+    ready = "co._client.runtime.run(co._watchdog.ready())"
     leader = lead(fleet, store, ready)
     dog = watchdog_of(leader)
     os.kill(dog, signal.SIGKILL)
@@ -150,7 +150,7 @@ def test_it_works_on_a_python_that_was_built_without_pidfd(fleet, store, standby
 @on_etcd
 def test_without_pidfd_it_says_so_once_and_carries_on(store, monkeypatch, caplog):
     monkeypatch.delattr(os, "pidfd_open", raising=False)
-    monkeypatch.setattr("coordinator._watchdog.client._SYS_PIDFD_OPEN", -1)
+    monkeypatch.setattr("coordinator._watchdog.parent._SYS_PIDFD_OPEN", -1)
     with caplog.at_level(logging.WARNING), Coordinator(store, fast_failover=True) as co:
         job = co.election("job")
         job.wait(30)

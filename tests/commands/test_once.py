@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 import pytest
 
 from coordinator._commands.once import run_once
-from coordinator._decisions.schedule import Cron, Every
 from coordinator._model import to_ms
+from coordinator._tasks.schedule import Cron, Every
 from coordinator.aio import Coordinator
 from tests.support import wait_for
 from tests.support.wrappers import POLITE, STUBBORN, group_exists

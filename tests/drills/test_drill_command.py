@@ -1,51 +1,16 @@
-"""`coordinator drill` and `coordinator demo`, run as a user runs them. `make drills` plays all."""
+"""`coordinator drill` and `coordinator demo`, run as a user runs them. `make drills` runs all."""
 
 import json
-import os
 import re
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from coordinator._lab import Etcd
+from coordinator._servers import Etcd
+from tests.drills.conftest import COMMAND, leftovers
 from tests.support import wait_for
-
-COMMAND = [sys.executable, "-m", "coordinator"]
-
-
-@pytest.fixture
-def environment(sandbox):
-    """Whatever the drill leaves in the temporary folder, or running, can be traced to it."""
-    (sandbox.folder / "tmp").mkdir()
-    sandbox.folder.chmod(0o755)
-    return os.environ | {"TMPDIR": str(sandbox.folder / "tmp")}
-
-
-def leftovers(environment):
-    found = list(Path(environment["TMPDIR"]).iterdir())
-    for process in Path("/proc").glob("[0-9]*"):
-        try:
-            if f"TMPDIR={environment['TMPDIR']}".encode() in (process / "environ").read_bytes():
-                found.append(process)
-        except OSError:
-            continue
-    return found
-
-
-@pytest.fixture
-def run(environment, tmp_path):
-    def run(*arguments, status=0):
-        done = subprocess.run(
-            [*COMMAND, *arguments], env=environment, cwd=tmp_path, capture_output=True, text=True
-        )
-        assert done.returncode == status, done.stderr + done.stdout
-        assert not leftovers(environment)
-        return done.stdout
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -56,6 +21,7 @@ def run(environment, tmp_path):
         ("gc-pause", "zookeeper", 1),
         ("pause-in-transaction", "redis", 1),
         ("handover", "postgresql", 1),
+        ("crash", "mysql", 1),
     ],
 )
 def test_a_drill_passes(run, scenario, backend, failovers):
@@ -77,7 +43,7 @@ def test_without_the_fence_a_pause_corrupts_and_the_saved_history_says_so_again(
 
 
 def test_the_demo_corrupts_one_balance_and_keeps_the_other(run):
-    audits = re.findall(r"(\w+): .* make (\d+), and its balance is (\d+)", run("demo"))
+    audits = re.findall(r"(\w+): .* make (\d+), and the balance is (\d+)", run("demo"))
     assert [(word, due == held) for word, due, held in audits] == [
         ("CORRUPTED", False),
         ("RIGHT", True),
@@ -130,6 +96,16 @@ def test_a_drill_that_is_cut_short_leaves_nothing_in_a_borrowed_store(ending, en
         ("--judge missing.json", "cannot judge"),
         ("--judge h.json --no-fence", "goes without --no-fence"),
         ("--list --report r.html", "goes without --report"),
+        ("crash -- true", "with --election"),
+        ("crash --check true", "goes without --check"),
+        ("crash --election e --no-fence -- true", "goes without --no-fence"),
+        ("crash --election e -- no-such-program", "no such program"),
+        ("gc-pause --election e --sweep -- true", "needs a --resource"),
+        ("pause-in-transaction --election e -- true", "with --resource"),
+        ("crash --election e --resource NOT_SET -- true", "has no URL"),
+        ("crash --election e --resource DB=sqlite:///file.db -- true", "one TCP host"),
+        ("live --election e", "with --url"),
+        ("live --election e --url sqlite:///s.db --heal true", "goes with --inject"),
         ("crash --url etdc://127.0.0.1:1", "no back end handles"),
     ],
 )

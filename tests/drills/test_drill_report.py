@@ -5,13 +5,24 @@ import json
 import os
 import re
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import pytest
 
-from coordinator._drills import report, terminal
+from coordinator._drills import junit, report, terminal
 from coordinator._drills.checker import check
-from coordinator._drills.history import Attempt, Belief, Entry, Fault, History, Write
-from coordinator._lab.sandbox import find_program
+from coordinator._drills.observations import (
+    AffectedSlot,
+    Attempt,
+    Belief,
+    CheckResult,
+    Fault,
+    Freeze,
+    History,
+    LedgerEntry,
+    ObservedWrite,
+)
+from coordinator._servers.sandbox import find_program
 
 CORRUPT = History(
     "gc-pause",
@@ -24,11 +35,11 @@ CORRUPT = History(
     beliefs=(Belief("a", 7, 100, 105), Belief("b", 8, 108, 120)),
     attempts=(Attempt("b", 8, "transfer", 0, "key", 1, 109, 109.1, True),),
     writes=(
-        Write("b", 8, 109, 109.1, "accepted"),
-        Write("a", 7, 110, 110, "accepted"),
-        Write("a", 7, 115, 115, "refused", step="later"),
+        ObservedWrite("b", 8, 109, 109.1, "accepted"),
+        ObservedWrite("a", 7, 110, 110, "accepted"),
+        ObservedWrite("a", 7, 115, 115, "refused", step="later"),
     ),
-    ledger=(Entry("b", 8), Entry("a", 7)),
+    ledger=(LedgerEntry("b", 8), LedgerEntry("a", 7)),
 )
 
 # The report allows no script, so a page around it does the measuring.
@@ -39,10 +50,17 @@ const place = mark => [
     mark.closest('.lane').querySelector('b').textContent,
     ...[box(mark).left, box(mark).right].map(
         x => (x - box(mark.parentNode).left) / box(mark.parentNode).width)];
+const lettering = element => {
+    const range = page.createRange();
+    range.selectNodeContents(element);
+    return box(range);
+};
 document.querySelector('pre').textContent = JSON.stringify({
     text: page.body.innerText,
     marks: Object.fromEntries(['term', 'fault', 'stale', 'refused', 'accepted', 'run'].map(
         kind => [kind, all('.mark.' + kind).map(place)])),
+    gauges: all('.gauge').map(
+        gauge => ({label: lettering(gauge.lastChild), bar: box(gauge.firstChild)})),
     outside: all('script, img, link, iframe, [src], [href], [onmouseover]').length,
     overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
 });
@@ -87,14 +105,35 @@ def test_the_verdict_comes_first_and_each_mark_is_at_its_time_in_its_lane(browse
     assert not seen["overflows"]
 
 
+def test_the_ttl_can_be_read_when_a_failover_outlasts_it(browse):
+    (gauge,) = browse(replace(CORRUPT, ttl=1), 1200)["gauges"]
+    label, bar = gauge["label"], gauge["bar"]
+    assert bar["left"] < label["left"] < bar["right"]
+    assert label["bottom"] <= bar["top"]
+
+
 def test_a_saved_history_s_text_stays_text_even_on_a_phone(browse):
     text = "\"><img src=x onmouseover='x'></style></title>\x1b[2J"
     fault = Fault(text, text, 105, 110, False)
-    history = replace(CORRUPT, scenario=text, faults=(fault,), doubts=(text,))
+    result = CheckResult(text, 110, 111, 1, f"{text}\n\x00 and more")
+    history = replace(
+        CORRUPT,
+        scenario=text,
+        faults=(fault,),
+        doubts=(text,),
+        task_names=(text,),
+        checks=(result,),
+        freezes=(Freeze(text, 7, text, text, 1, text, text, False, text, 3, result, text),),
+        affected=(AffectedSlot(text, text, "late", text),),
+        leaderless=3,
+        notes=(text,),
+    )
     seen = browse(history, 400)
     assert "\"><img src=x onmouseover='x'></style></title>\\x1b[2J on etcd" in seen["text"]
     assert not seen["outside"]
     assert not seen["overflows"]
+    assert "\\x00 and more" in seen["text"]
+    assert ElementTree.fromstring(junit.render(history, check(history)))[0].get("errors") != "0"
     assert all(line.isprintable() for line in terminal.render(history, check(history)))
 
 

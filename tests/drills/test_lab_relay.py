@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from coordinator._lab import Relay
+from coordinator._servers import Relay
 from tests.support import wait_for
 
 

@@ -10,7 +10,7 @@ import psycopg
 import pytest
 
 from coordinator._errors import ConfigError, Unavailable
-from coordinator._lab import Etcd, Postgres, Redis, ZooKeeper
+from coordinator._servers import Etcd, Postgres, Redis, ZooKeeper
 from tests.support import wait_for
 
 
@@ -82,7 +82,7 @@ def test_a_server_that_cannot_start_says_why():
 def test_nothing_outlives_a_killed_owner():
     script = """
 import json, sys
-from coordinator._lab import Redis
+from coordinator._servers import Redis
 with Redis() as server:
     server.members[0].freeze()
     print(json.dumps([server.members[0].pid, str(server.sandbox.folder)]), flush=True)

@@ -3,13 +3,11 @@ from contextlib import ExitStack
 import pytest
 
 from coordinator import Coordinator
-from coordinator.testing import Cluster
 
 
 @pytest.fixture
-def cluster():
-    with Cluster() as cluster:
-        yield cluster
+def cluster(coordinator_cluster):
+    return coordinator_cluster
 
 
 @pytest.fixture

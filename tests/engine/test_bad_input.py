@@ -1,10 +1,14 @@
+import os
 import traceback
-from datetime import timedelta
+from datetime import UTC, timedelta, timezone
+from functools import partial
+from zoneinfo import ZoneInfo
 
 import pytest
 
 from coordinator import ConfigError, Coordinator
 from coordinator._model import seconds
+from coordinator.backend import Address
 from coordinator.fences import SqlFence
 
 
@@ -26,7 +30,7 @@ def co(namespace):
         ("etcd://a:port", "bad host or port"),
         ("etcd://a:70000", "bad host or port"),
         ("zk://a:2181,,b:2181", "bad host or port"),
-        ("zk://a/one/two", "bad namespace"),
+        ("etcd://a/one/two", "bad namespace"),
         ("etcd://a/prod?tsl=true", "unknown option 'tsl'"),
     ],
 )
@@ -96,11 +100,16 @@ def test_a_bad_name(co, name):
         ({"every": 1, "cron": "* * * * *"}, "one schedule"),
         ({"every": "1ms"}, "too short"),
         ({"cron": "61 * * * *"}, "bad cron expression '61"),
-        ({"cron": "* * * * * *"}, "5 fields"),
+        ({"cron": "* * * * * * *"}, "5 fields or 6"),
+        ({"cron": "60 * * * * *"}, "bad cron expression '60"),
+        ({"every": 1, "jitter": "soon"}, "bad jitter 'soon'"),
+        ({"every": 1, "manual": True}, "only when it is triggered"),
+        ({"manual": True, "jitter": 1}, "only when it is triggered"),
         ({"cron": "0 0 30 2 *"}, "bad cron expression"),
         ({"cron": "@daily", "tz": "Mars/Olympus"}, "Mars/Olympus"),
         ({"cron": "@daily", "tz": "../etc/passwd"}, "unknown time zone"),
         ({"cron": "@daily", "tz": "Europe"}, "unknown time zone"),
+        ({"cron": "@daily", "tz": timezone(timedelta(hours=1), "CET")}, "or a ZoneInfo"),
         ({"every": 1, "catch_up": "some"}, "catch_up"),
         ({"every": 1, "attempts": 0}, "attempts"),
         ({"every": 1, "timeout": -1}, "timeout"),
@@ -156,3 +165,74 @@ def test_a_store_and_a_fence_in_one_sqlite_file(tmp_path):
 def test_a_url_is_not_a_fence(co):
     with pytest.raises(ConfigError, match="SqlFence"):
         co.election("e", fences=["postgresql://db/bank"])
+
+
+def test_a_zone_does_not_move_an_interval_and_says_so(cluster, caplog):
+    election, slots = cluster.coordinator("a", ttl="1h").election("e"), []
+    election.task(every="1d", name="quiet")(lambda run: None)
+    assert not caplog.records
+    election.task(every="1d", tz="Europe/Rome", name="t")(slots.append)
+    assert "tz has no effect" in caplog.text and "cron=" in caplog.text
+    cluster.advance("25h")
+    assert {run.scheduled_at.hour for run in slots} == {0}
+
+
+@pytest.mark.parametrize(("tz", "hour"), [(ZoneInfo("Europe/Rome"), 5), (UTC, 6)])
+def test_a_zone_may_be_an_object(cluster, tz, hour):
+    runs = []
+    election = cluster.coordinator("a", ttl="1h").election("e")
+    election.task(cron="0 6 * * *", tz=tz, name="t")(runs.append)
+    cluster.advance("7h")
+    assert [run.scheduled_at.hour for run in runs] == [hour]
+
+
+def test_a_task_decorator_without_a_schedule(co):
+    with pytest.raises(ConfigError, match=r"task\(every="):
+        co.election("e").task(lambda run: None)
+
+
+@pytest.mark.parametrize("function", [partial(print, "hunter2"), lambda run: None])
+def test_a_task_with_no_name_of_its_own(co, function):
+    with pytest.raises(ConfigError, match=r"task\(name=") as raised:
+        co.election("e").task(every=1)(function)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_text_for_a_flag_gets_a_warning(co, caplog):
+    co.election("e").task(every=1, name="t", overlap="false")(print)
+    Coordinator("memory://", fast_failover="false")
+    for option in ("overlap", "fast_failover"):
+        assert f"{option}='false' is taken as True" in caplog.text
+
+
+@pytest.mark.parametrize(("size", "says"), [(2**20, "over 64 KiB"), (None, "did not end")])
+def test_a_password_file_that_does_not_end(tmp_path, monkeypatch, size, says):
+    monkeypatch.setattr("coordinator._address.PASSWORD_PATIENCE", 0.05, raising=False)
+    path = tmp_path / "secret"
+    path.write_bytes(b"x" * size) if size else os.mkfifo(path)
+    with pytest.raises(ConfigError, match=says):
+        Address.parse(f"etcd://u@a?password_file={path}").password()
+
+
+def test_a_password_file_as_windows_saves_it(tmp_path):
+    (path := tmp_path / "secret").write_bytes("\ufeffs\u00e9cret \r\n".encode())
+    assert Address.parse(f"etcd://u@a?password_file={path}").password() == "s\u00e9cret "
+
+
+class Falsy(BaseException):
+    def __len__(self):
+        return 0
+
+    def __str__(self):
+        raise ValueError
+
+
+def test_an_exception_that_is_falsy_and_cannot_be_shown_still_counts(cluster, caplog):
+    election = cluster.coordinator("a").election("e")
+
+    @election.on_elected
+    def refuse(term):
+        raise Falsy
+
+    cluster.advance(0.01)
+    assert "Falsy: (its message cannot be shown)" in caplog.text

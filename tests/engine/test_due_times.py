@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coordinator._decisions.schedule import Cron, Every
 from coordinator._model import to_datetime, to_ms
+from coordinator._tasks.schedule import Cron, Every
 
 
 def ms(text):

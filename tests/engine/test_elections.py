@@ -170,7 +170,7 @@ def test_records_keep_unknown_fields_and_refuse_a_newer_format(node):
     from coordinator.backend import Write
 
     co = node("a")
-    backend, run = co._engine.store.backend, co._runtime.run
+    backend, run = co._client.store.backend, co._runtime.run
     value = b'{"format":1,"later":1,"body":{"value":1,"tag":2}}'
     run(backend.commit([Write("state/k", value, None)], []))
     co.state.put("k", 5)
@@ -196,7 +196,7 @@ def test_concurrent_puts_to_one_key_take_one_commit_each(namespace):
     async def main():
         async with aio.Coordinator(f"memory://{namespace}") as co:
             await asyncio.gather(*(co.state.put("k", index) for index in range(50)))
-            assert (await co.state.get("k"), co._engine.records._writes) == (49, 50)
+            assert (await co.state.get("k"), co._client.records._writes) == (49, 50)
 
     asyncio.run(main())
 

@@ -6,7 +6,7 @@ import pytest
 
 from coordinator import Coordinator, Unavailable
 from coordinator._address import Address
-from coordinator._engine.records import MAX_WRITERS
+from coordinator._store.records import MAX_WRITERS
 from coordinator_backends.memory import MemoryBackend
 
 

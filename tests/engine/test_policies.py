@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coordinator import ConfigError
-from coordinator._decisions.shards import assign
+from coordinator._election.shard_owners import assign
 
 
 def join(cluster, name, **options):
@@ -199,7 +199,7 @@ def test_a_candidacy_that_has_left_never_removes_its_heirs_ticket(cluster):
     first.wait()
     first.leave()
     term = co.election("e").wait()
-    co._apply(first._candidate.poke)  # as a late wake from the store does
+    co._apply(first._candidate.wake)  # as a late wake from the store does
     cluster.advance(30)
     assert term.active
 

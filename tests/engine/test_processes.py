@@ -103,3 +103,36 @@ def test_a_coordinator_may_be_made_before_a_fork_and_started_after(tmp_path):
     with python(code, f"sqlite:///{tmp_path}/store.db") as process:
         out, err = process.communicate(timeout=90)
     assert out == "1\nTrue\n", err
+
+
+@pytest.mark.parametrize("face", ["sync", "aio"])
+def test_a_tasks_forked_children_can_be_terminated(face):
+    code = """
+        import asyncio, multiprocessing, os, signal, sys, time
+        import coordinator, coordinator.aio
+
+        face = coordinator.aio if sys.argv[1] == "aio" else coordinator
+        co = face.Coordinator("memory://", drain=1)
+        fork = multiprocessing.get_context("fork")
+
+        @co.election("e").task(every="50ms")
+        def work(run):
+            for pause in (0, 0, 0, 0.2):  # Also before the child has taken its first step.
+                child = fork.Process(target=time.sleep, args=[3])
+                child.start()
+                time.sleep(pause)
+                child.terminate()
+                child.join()
+                print(child.exitcode)
+            if child.exitcode:
+                with fork.Pool(2) as pool:
+                    print(pool.map(abs, [-1, -2]))
+            print(run.term.state.get("k"), co.election("e").is_leader)
+            os.kill(os.getpid(), signal.SIGTERM)
+            run.sleep(1000)
+
+        asyncio.run(co.run()) if face is coordinator.aio else co.run()
+    """
+    with python(code, face) as process:
+        out, err = process.communicate(timeout=90)
+    assert out == "-15\n" * 4 + "[1, 2]\nNone True\n", err

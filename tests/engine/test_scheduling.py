@@ -6,8 +6,8 @@ from datetime import timedelta
 import pytest
 
 from coordinator import NotLeader
-from coordinator._operator import controls, reports
-from coordinator._scheduler import history, scheduler
+from coordinator._admin import controls, reports
+from coordinator._tasks import pages as history
 
 
 def second(cluster_start, run):
@@ -33,7 +33,7 @@ class Service:
         return co
 
     def ask(self, function, *args):
-        return self.operator._runtime.run(function(self.operator._engine, "e", *args))
+        return self.operator._runtime.run(function(self.operator._client, "e", *args))
 
     @property
     def slots(self):
@@ -231,6 +231,92 @@ def test_paused_slots_are_skipped_even_if_no_leader_saw_the_pause(cluster, servi
     assert service.history == [(10, "succeeded", 1), (20, "skipped", 3), (50, "succeeded", 1)]
 
 
+def test_slots_that_the_old_schedule_left_are_recorded(cluster, service):
+    service.add("a", every=None, cron="* * * * *").stop()
+    cluster.advance(130)
+    service.add("b", every=None, cron="*/3 * * * *")
+    cluster.advance(60)
+    assert service.history == [(60, "skipped", 2), (180, "succeeded", 1)]
+    assert service.ask(reports.runs)[0]["error"] == "rescheduled"
+
+
+@pytest.mark.parametrize("leader", ["busy", "away"])
+def test_pauses_skip_only_their_own_slots_and_keep_the_backlog(cluster, service, leader):
+    def body(run):
+        run.sleep(75 * (leader == "busy" and len(service.calls) == 1))
+
+    a = service.add("a", body, catch_up="all")
+    cluster.advance(11)
+    if leader == "away":
+        a.stop()
+    for wait in (22, 1, 5, 2, 18, 2):  # Pauses over no slot, over 40 and over 60.
+        cluster.advance(wait)
+        service.ask(controls.set_paused, "t", wait > 2)
+    service.add("b", body, catch_up="all")
+    cluster.advance(25)
+    assert service.slots == [10, 20, 30, 50, 70, 80]
+    skipped = [run for run in service.ask(reports.runs) if run["outcome"] == "skipped"]
+    assert [(run["count"], run["error"]) for run in skipped] == [(1, "paused")] * 2
+
+
+def test_a_claim_that_is_in_flight_fails_once_pause_has_returned(cluster, service):
+    a = service.add("a")
+    cluster.advance(9.9)
+    cluster.partition(a)
+    cluster.advance(0.09)
+    service.ask(controls.set_paused, "t", True)
+    cluster.heal(a)
+    cluster.advance(5)
+    assert (service.calls, service.history) == ([], [(10, "skipped", 1)])
+
+
+@pytest.mark.parametrize("job", [35, 500])
+def test_a_long_run_starves_no_other_task_while_it_drains(cluster, service, caplog, job):
+    caplog.set_level("INFO", "coordinator")
+    nodes = [service.add(name, lambda run: run.sleep(1), every=5, drain=60) for name in "ab"]
+    for co in nodes:
+        co.election("e").task(every=100, name="long")(lambda run: run.sleep(job))
+    cluster.advance(100.5)
+    nodes[0].stop()
+    assert (cluster.now - service.start).seconds == min(101 + job, 160)
+    cluster.advance(20)
+    assert service.slots == list(range(5, int(service.slots[-1]) + 1, 5))
+    assert {attempt for _, _, attempt in service.calls} == {1} and service.calls[-1][0] == "b"
+    assert "drain waits" in caplog.text and "/e/long/2030-01-01T00:01:40" in caplog.text
+
+
+class Empty(Exception):
+    def __len__(self):
+        return 0
+
+
+class Unspeakable(Exception):
+    def __str__(self):
+        raise ValueError
+
+
+@pytest.mark.parametrize("error", [Empty, Unspeakable])
+@pytest.mark.parametrize("kind", ["sync", "async"])
+def test_any_exception_fails_its_run(cluster, service, error, kind):
+    def fail(run):
+        raise error
+
+    async def afail(run):
+        raise error
+
+    election = cluster.coordinator("a").election("e")
+    election.task(every=10)(fail if kind == "sync" else afail)
+    cluster.advance(21)
+    assert service.history == [(10, "failed", 1), (20, "failed", 1)]
+    assert service.ask(reports.runs)[0]["error"].startswith(error.__name__)
+
+
+def test_a_task_that_hands_back_a_generator_has_not_succeeded(cluster, service):
+    cluster.coordinator("a").election("e").task(every=10, name="t")(lambda run: (n for n in "a"))
+    cluster.advance(11)
+    assert service.history == [(10, "failed", 1)]
+
+
 def test_a_leader_whose_clock_is_behind_repeats_no_slot(cluster, service):
     a, b = service.add("a"), service.add("b")
     cluster.skew(b, -25)
@@ -247,7 +333,7 @@ def test_the_history_of_a_removed_task_is_forgotten_once_cold(cluster, service):
     for days, expected in ((1, {"old", "t"}), (30, {"t"})):
         new = service.add("b", every=1000)
         cluster.skew(new, days * 86_400)
-        cluster.advance(scheduler.FIRST_CLEANING + 1)
+        cluster.advance("10m1s")
         new.stop()
         assert set(service.ask(reports.ledgers_of)) == expected
-    assert not service.operator._runtime.run(service.operator._engine.records.read("runs/e/old"))
+    assert not service.operator._runtime.run(service.operator._client.records.read("runs/e/old"))

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from coordinator._drills.access import _ask
-from coordinator._operator import reports
+from coordinator.admin import Admin
 from tests.support import wait_for
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "frameworks"
 SERVERS = {
-    "uvicorn": "uvicorn fastapi_app:app --timeout-worker-healthcheck 120 --port {}",
+    # If a worker exits during a health check, uvicorn replaces it only after the whole timeout.
+    "uvicorn": "uvicorn fastapi_app:app --timeout-worker-healthcheck 40 --port {}",
     "gunicorn": "gunicorn wsgi_app:app --timeout 120 --bind 127.0.0.1:{}",
     "gunicorn-preload": "gunicorn wsgi_app:app --timeout 120 --preload --bind 127.0.0.1:{}",
 }
@@ -36,8 +36,9 @@ def test_four_workers_run_each_slot_once(server, etcd, namespace, sandbox):
     )
 
     def standing():
-        status = _ask(url, lambda engine: reports.status(engine, "jobs"))
-        return [int(each["node"].rpartition("-")[2]) for each in status["candidates"]]
+        with Admin(url, timeout=30) as admin:
+            (election,) = admin.status("jobs").elections
+        return [int(each.node.rpartition("-")[2]) for each in election.candidates]
 
     def ticks():
         with closing(sqlite3.connect(database, timeout=30)) as db:

@@ -1,9 +1,15 @@
 import pytest
 
-from coordinator._lab import Etcd, Postgres, Redis, ZooKeeper
+from coordinator._servers import Etcd, MySql, Postgres, Redis, ZooKeeper
 from tests.failures.fleet import Fleet
 
-SERVERS = {"etcd": Etcd, "zookeeper": ZooKeeper, "postgresql": Postgres, "redis": Redis}
+SERVERS = {
+    "etcd": Etcd,
+    "zookeeper": ZooKeeper,
+    "postgresql": Postgres,
+    "mysql": MySql,
+    "redis": Redis,
+}
 
 
 def _judged(server, namespace):

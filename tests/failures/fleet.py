@@ -9,8 +9,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from coordinator import Coordinator
-from coordinator._lab import Sandbox
-from coordinator._operator import reports
+from coordinator._admin import reports
+from coordinator._servers import Sandbox
 from tests.failures import node
 from tests.failures.node import ELECTION
 from tests.support import wait_for
@@ -25,8 +25,11 @@ _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
     [
         *("pytest", "psycopg", "sqlalchemy.dialects.postgresql", "tests.failures.fleet"),
-        *("coordinator._faces.sync", "coordinator.fences._sql"),
-        *(f"coordinator_backends.{s}" for s in ("etcd", "zookeeper", "sql.postgresql", "redis")),
+        *("coordinator._api.sync", "coordinator.fences._sql"),
+        *(
+            f"coordinator_backends.{s}"
+            for s in ("etcd", "zookeeper", "sql.postgresql", "sql.mysql", "redis")
+        ),
     ]
 )
 
@@ -34,7 +37,8 @@ _processes.set_forkserver_preload(
 def lose_reply_to_join(fleet, relay, name):
     """SQL sends a ticket's value in hexadecimal."""
     marker = name.encode()
-    relay.drop_next_reply(to=marker.hex().encode() if fleet.server.kind == "postgresql" else marker)
+    in_hex = fleet.server.kind in ("postgresql", "mysql")
+    relay.drop_next_reply(to=marker.hex().encode() if in_hex else marker)
 
 
 class Node:
@@ -45,7 +49,7 @@ class Node:
         self._pipe, theirs = _processes.Pipe()
         self.process = _processes.Process(
             target=node.main,
-            args=(theirs, sandbox._keeper.pid, service),
+            args=(theirs, sandbox._cleaner.pid, service),
             kwargs={"journal": journal, "name": name, **settings},
         )
         self.process.start()
@@ -160,12 +164,12 @@ class Fleet(ExitStack):
         return started
 
     def ask(self, work):
-        """Await `work(engine)` on a coordinator that stands in no election."""
-        engine = self.onlooker._engine
-        return engine.runtime.run(engine.store.within(work(engine)))
+        """Await `work(client)` on a coordinator that stands in no election."""
+        client = self.onlooker._client
+        return client.runtime.run(client.store.within(work(client)))
 
     def queue(self):
-        tickets = self.ask(lambda engine: reports.queue_of(engine, ELECTION))
+        tickets = self.ask(lambda client: reports.queue_of(client, ELECTION))
         return [json.loads(ticket.value)["node"] for ticket in tickets]
 
     def until_queue(self, *names):
@@ -173,7 +177,7 @@ class Fleet(ExitStack):
 
     def history(self, task):
         """What `coordinator history` shows."""
-        return self.ask(lambda engine: reports.runs(engine, ELECTION, task))
+        return self.ask(lambda client: reports.runs(client, ELECTION, task))
 
     def judge(self):
         """Promise 1: tokens rise. Promise 3: no two believers. And nothing crashed."""

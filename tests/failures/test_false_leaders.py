@@ -197,10 +197,10 @@ def test_a_leader_removed_from_outside_notices_at_once(fleet, database, bank, ho
     lease = a.do(keep_term)
     b = fleet.join("B", fence=database)
 
-    async def remove(engine):
-        backend = engine.store.backend
+    async def remove(client):
+        backend = client.store.backend
         if how == "revoke":
-            return await engine.store.retry(lambda: backend.revoke(lease))
+            return await client.store.retry(lambda: backend.revoke(lease))
         assert await backend.commit([Leave((await backend.queue(ELECTION))[0])], [])
 
     fleet.ask(remove)

@@ -5,7 +5,7 @@ import threading
 import time
 from functools import partial
 
-from coordinator._operator import reports
+from coordinator._admin import reports
 from tests.failures.fleet import SHORT, accounted
 from tests.failures.node import ELECTION, go, now, resign
 from tests.support import wait_for
@@ -116,7 +116,7 @@ def test_a_slot_that_falls_due_just_after_a_kill_is_run_late(fleet):
     a, b = fleet.join("A", ttl=2 * SHORT), fleet.join("B")
     a.leads()
     due = a.do(add_task_due_in, 4)
-    wait_for(lambda: fleet.ask(lambda engine: reports.ledgers_of(engine, ELECTION)))
+    wait_for(lambda: fleet.ask(lambda client: reports.ledgers_of(client, ELECTION)))
     a.kill()
     b.do(working, due / 20)
     assert not a.events("started")

@@ -4,12 +4,18 @@ import asyncio
 import contextlib
 
 from coordinator import Coordinator, aio
-from coordinator.testing.conformance._bench import open_url
 from tests.failures.fleet import LONG, SHORT, lose_reply_to_join
 from tests.failures.node import ELECTION, is_leader, resign
 from tests.support import wait_for
+from tests.support.stores import open_url
 
-REMOVAL = {"etcd": b"/elections/", "zookeeper": b"/elections/", "postgresql": b"", "redis": b"EVAL"}
+REMOVAL = {
+    "etcd": b"/elections/",
+    "zookeeper": b"/elections/",
+    "postgresql": b"",
+    "mysql": b"DELETE FROM coordinator_store_tickets",
+    "redis": b"EVAL",
+}
 
 
 def test_a_lost_reply_to_a_join_leaves_no_orphan(fleet):

@@ -22,7 +22,7 @@ from coordinator import (
     Unavailable,
     aio,
 )
-from coordinator._lab import Redis
+from coordinator._servers import Redis
 from coordinator.fences import FileFence, RedisFence, Stamp
 from tests.fences import other_resources
 from tests.fences.other_resources import EXAMPLE, InFile, InRedis, InService

@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy import create_engine, event, exc, text
 
 from coordinator import ConfigError, StaleToken
-from coordinator._lab import Relay
+from coordinator._servers import Relay
 from coordinator.queue import SqlQueue
 from tests.support.databases import add, disposing, only_postgresql, supersede
 

@@ -8,15 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from sqlalchemy import StaticPool, create_engine, text
+from sqlalchemy import StaticPool, create_engine
 
 import coordinator.fences
 from coordinator import ConfigError, NotLeader, StaleToken, Unavailable
-from coordinator._lab.sandbox import find_program
-from coordinator.fences import SqlFence, Stamp, _postgres
+from coordinator._sql import postgresql as _postgres
+from coordinator.fences import SqlFence, Stamp
 from coordinator.queue import SqlQueue
 from tests.support import wait_for
-from tests.support.databases import add, disposing, only_postgresql, supersede
+from tests.support.databases import add, disposing, on_servers, only_postgresql, supersede
+from tests.support.servers import PgBouncer
 
 STAMP = Stamp("prod", "billing", "origin", 2**62, "first")
 LEVELS = ["READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE"]
@@ -99,15 +100,15 @@ def test_one_who_is_too_late_ends_nobody(db, lead):
     with fence.transaction(term) as tx:
         assert fence.raise_to(late, 30) == term.stamp
         # As if it had been first in line when it began to wait, and then been frozen.
-        link = fence._database.link()
-        with link.alone() as conn:
+        connector = fence._database.connector()
+        with connector.alone() as conn:
             names = {name: getattr(late, name) for name in ("namespace", "election", "origin")}
-            link.evict(conn, _postgres._EVICT, **names, token=late.token, adopt=False)
+            connector.evict(conn, _postgres._EVICT, **names, token=late.token, adopt=False)
         add(tx, "a")
     assert db.notes() == ["a"]
 
 
-@only_postgresql
+@on_servers
 def test_one_leaders_tasks_write_at_once_and_cannot_starve_the_successor(db, lead):
     with disposing(create_engine(db.by(), pool_size=4, max_overflow=0)) as engine:
         fence, _, term = lead(engine)
@@ -120,7 +121,7 @@ def test_one_leaders_tasks_write_at_once_and_cannot_starve_the_successor(db, lea
                 while True:
                     with fence.transaction(term) as tx:
                         add(tx, secrets.token_hex())
-                        tx.execute(text("SELECT pg_sleep(0.02)"))
+                        tx.execute(db.sleep(0.02))
 
         with ThreadPoolExecutor(4) as pool:
             tasks = [pool.submit(task) for _ in range(4)]
@@ -132,7 +133,7 @@ def test_one_leaders_tasks_write_at_once_and_cannot_starve_the_successor(db, lea
     assert db.notes() == at_the_raise
 
 
-@only_postgresql
+@on_servers
 def test_a_full_pool_is_unavailable_and_does_not_stop_a_raise(db, lead):
     with disposing(
         create_engine(db.by(), pool_size=1, max_overflow=0, pool_timeout=0.05)
@@ -168,19 +169,14 @@ def test_tables_made_by_hand_serve_a_role_that_can_only_write(db, lead):
 
 
 @only_postgresql
-def test_behind_pgbouncer_in_transaction_mode(db, lead, postgresql, sandbox):
-    port, url = sandbox.port(), db.by()
-    config = postgresql.write(
-        f"pgbouncer-{port}.ini",
-        f"[databases]\n* = host={url.host} port={url.port} user={url.username} "
-        f"password={url.password}\n[pgbouncer]\nlisten_addr={url.host}\nlisten_port={port}\n"
-        "auth_type=any\npool_mode=transaction\nunix_socket_dir=\nso_reuseport=1\n",
-    )
-    program, log = find_program("pgbouncer", "pgbouncer", Path("/usr/sbin")), sandbox.folder / "log"
-    sandbox.spawn([program, str(config)], log, cwd="/", **postgresql.options())
-    wait_for(lambda: "process up" in log.read_text())
+def test_behind_pgbouncer_in_transaction_mode(db, lead, postgresql):
     unprepared = {"prepare_threshold": None}
-    with disposing(create_engine(db.by(port=port), connect_args=unprepared)) as engine:
+    with (
+        PgBouncer(postgresql) as pool,
+        disposing(
+            create_engine(db.by(port=pool.members[0].port), connect_args=unprepared)
+        ) as engine,
+    ):
         queue = SqlQueue(engine, "jobs")
         fence, _, term = lead(engine)
         with fence.transaction(term) as tx:
@@ -212,7 +208,8 @@ def test_bad_databases_are_named_without_their_passwords(sandbox, tmp_path):
         (f"app:{secret}@{nobody}/bank", "bad database URL"),
         (f"postgresql://app:{secret}@127.0.0.1:port/bank", "bad database URL"),
         (f"postgresql://app:p@{secret}@{nobody}/bank", "percent-encode"),
-        (f"mysql://app:{secret}@{nobody}/bank", "neither PostgreSQL nor SQLite"),
+        (f"oracle://app:{secret}@{nobody}/bank", "not PostgreSQL, MySQL or SQLite"),
+        (f"mysql://app:{secret}@{nobody}/bank", "cannot use"),
         (f" PostgreS://app:{secret}@{nobody}/bank\n", "cannot use"),
         (f"postgresql://{nobody}/bank?password={secret}", "cannot use"),
         ("sqlite://", "names no file"),

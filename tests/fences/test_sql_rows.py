@@ -3,16 +3,16 @@
 import asyncio
 
 import pytest
-from sqlalchemy import JSON, Column, Integer, MetaData, Table, Text, create_engine
+from sqlalchemy import JSON, Column, Integer, MetaData, String, Table, create_engine
 
 from coordinator import ConfigError, Conflict, StaleToken
-from coordinator._lab import Relay
+from coordinator._servers import Relay
 from tests.support.databases import disposing, only_postgresql, supersede
 
 ACCOUNT = Table(
     "account",
     MetaData(),
-    Column("name", Text, primary_key=True),
+    Column("name", String(50), primary_key=True),
     Column("balance", Integer),
     Column("tags", JSON),
     Column("version", Integer),
@@ -31,16 +31,17 @@ def deposit(row):
 
 def test_it_inserts_then_updates_and_is_fenced(db, lead):
     fence, _, term = lead(db.url)
+    tagged = ACCOUNT if db.kind == "mysql" else "account"  # MariaDB reflects JSON as text.
 
     def tag(row):
         row["tags"].append("new")
         return row
 
     async def later():
-        return await fence.update(term, "account", ADA, lambda row: deposit(row))
+        return await fence.update(term, tagged, ADA, lambda row: deposit(row))
 
     fence.update(term, ACCOUNT, ADA, lambda row: {**deposit(row), "tags": []})
-    fence.update(term, "account", ADA, tag)
+    fence.update(term, tagged, ADA, tag)
     assert asyncio.run(later()) == {**ADA, "balance": 20, "tags": ["new"], "version": 3}
     with pytest.raises(StaleToken):
         fence.update(term, "account", ADA, lambda row: supersede(db, term) and deposit(row))

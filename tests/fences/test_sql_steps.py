@@ -4,18 +4,26 @@ import asyncio
 import threading
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from types import SimpleNamespace
 
 import pytest
 from sqlalchemy import create_engine
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from coordinator import ConfigError, CoordinatorError, NotLeader, StaleToken, Unavailable, aio
-from coordinator._scheduler.run import RunState
-from coordinator._steps import Steps, unwind
+from coordinator import ConfigError, CoordinatorError, NotLeader, Run, StaleToken, Unavailable, aio
+from coordinator._steps.driver import Driver
+from coordinator._steps.passes import Steps
+from coordinator._tasks.run_state import RunState
 from coordinator.fences import SqlFence
 from tests.support import wait_for
-from tests.support.databases import Db, add, disposing, only_postgresql, only_sqlite, supersede
+from tests.support.databases import (
+    ASYNC_DRIVERS,
+    Db,
+    add,
+    disposing,
+    on_servers,
+    only_sqlite,
+    supersede,
+)
 
 NOW = datetime.now(UTC)
 DAY = 86_400_000
@@ -23,8 +31,8 @@ DAY = 86_400_000
 
 def new_pass(term, key="run", at=NOW, task="transfer", steps=None):
     """One pass through a task, as the scheduler would start it."""
-    state = RunState(term._term, task, key, at, 1, steps or Steps())
-    return SimpleNamespace(_term=term._term, _run=state)
+    state = RunState(term._term, task, key, at, 1, steps or Steps(None))
+    return Run(term._client, state)
 
 
 def step(fence, run, name, value=None, undo=None):
@@ -39,11 +47,11 @@ def give_up(term, fences, task, run=None, key="run", at=NOW):
     """Unwind a run: the failed pass if one is given, and otherwise as after a crash."""
 
     async def replay(steps):
-        with suppress(Exception):
-            await asyncio.to_thread(task, new_pass(term, key, at, steps=steps))
+        await asyncio.to_thread(task, new_pass(term, key, at, steps=steps))
 
     state = (run or new_pass(term, key, at))._run
-    return asyncio.run(unwind(state, fences, asyncio.to_thread, replay))
+    driver = Driver(lambda: [each._step_store(state) for each in fences], asyncio.to_thread, replay)
+    return asyncio.run(driver.undo(state.steps))
 
 
 def test_a_step_commits_once_and_its_value_is_read_back_from_json(db, lead):
@@ -88,8 +96,8 @@ def test_bad_steps_commit_nothing(db, lead):
     assert db.notes() == ["first", "a"]
 
 
-@only_postgresql
-@pytest.mark.parametrize("level", ["READ COMMITTED", "SERIALIZABLE"])
+@on_servers
+@pytest.mark.parametrize("level", ["READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE"])
 def test_two_passes_that_race_take_a_step_once(db, lead, level):
     with disposing(create_engine(db.by(), isolation_level=level)) as engine:
         fence, _, term = lead(engine)
@@ -174,7 +182,7 @@ def test_a_step_that_the_replay_misses_is_reported_unless_an_outage_hid_it(db, l
 
     def during_an_outage(run):
         with monkeypatch.context() as patch:
-            patch.setattr("coordinator.fences._transaction._begin", unavailable)
+            patch.setattr("coordinator._sql.transaction._begin", unavailable)
             step(fence, run, "a")
 
     def unavailable(*_):
@@ -286,8 +294,7 @@ def test_a_run_frozen_past_its_timeout_and_its_term_hears_of_the_successor(db, l
 @pytest.mark.parametrize("source", ["url", "engine"])
 def test_async_steps_and_their_undoing(db, namespace, source):
     async def main():
-        driver = {"postgresql": "asyncpg", "sqlite": "aiosqlite"}[db.kind]
-        engine = create_async_engine(db.by(driver))
+        engine = create_async_engine(db.by(ASYNC_DRIVERS[db.kind]))
         fence, keys, values = SqlFence(engine if source == "engine" else db.url), [], []
 
         async def write(tx, note="debit"):

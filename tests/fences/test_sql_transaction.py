@@ -2,20 +2,25 @@
 
 import asyncio
 import os
-import sqlite3
 from contextlib import suppress
 
-import psycopg
 import pytest
 from sqlalchemy import create_engine, event, exc, text
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 from sqlalchemy.orm import Session
 
 from coordinator import ConfigError, NotLeader, StaleToken, Unavailable
-from coordinator._lab import Relay
-from coordinator.fences import SqlFence, _postgres
-from coordinator.fences._guard import ends_transaction
-from tests.support.databases import add, disposing, only_postgresql, only_sqlite, supersede
+from coordinator._servers import Relay
+from coordinator._sql import postgresql as _postgres
+from coordinator.fences import SqlFence
+from tests.support.databases import (
+    add,
+    disposing,
+    on_servers,
+    only_postgresql,
+    only_sqlite,
+    supersede,
+)
 
 ENGINES = [
     ("postgresql", "psycopg", {"isolation_level": "REPEATABLE READ"}),
@@ -29,17 +34,22 @@ ENGINES = [
     ("sqlite", "pysqlite", {}),
     ("sqlite", "pysqlite", {"isolation_level": "AUTOCOMMIT"}),
 ]
+MYSQL_ENGINES = [("mysql", "pymysql", {}), ("mysql", "pymysql", {"isolation_level": "AUTOCOMMIT"})]
 ASYNC_ENGINES = [
     ("postgresql", None, {}),
     ("postgresql", "psycopg", {"isolation_level": "AUTOCOMMIT"}),
     ("postgresql", "asyncpg", {"isolation_level": "SERIALIZABLE"}),
     ("postgresql", "asyncpg", {"isolation_level": "AUTOCOMMIT"}),
+    ("mysql", None, {}),
+    ("mysql", "asyncmy", {"isolation_level": "AUTOCOMMIT"}),
     ("sqlite", None, {}),
     ("sqlite", "aiosqlite", {"isolation_level": "AUTOCOMMIT"}),
 ]
 
 
-@pytest.mark.parametrize(("db", "driver", "options"), ENGINES, indirect=["db"], ids=str)
+@pytest.mark.parametrize(
+    ("db", "driver", "options"), ENGINES + MYSQL_ENGINES, indirect=["db"], ids=str
+)
 def test_a_users_engine_commits_rolls_back_and_refuses(db, lead, driver, options, caplog):
     with disposing(create_engine(db.by(driver), **options)) as engine:
         fence, election, term = lead(engine)
@@ -88,12 +98,12 @@ def test_asyncio_commits_rolls_back_and_refuses(db, namespace, driver, options):
                 await write("early", lambda tx: tx.commit())
             with pytest.raises(ConfigError, match="already open"):
                 await write("outer", lambda tx: write("inner"))
-            for hang in ("python", "database")[: 2 if db.kind == "postgresql" else 1]:
+            for hang in ("python", "database")[: 1 if db.kind == "sqlite" else 2]:
                 inside = asyncio.Event()
 
                 async def wait(tx, inside=inside, hang=hang):
                     inside.set()
-                    slow = text("SELECT pg_sleep(60)")
+                    slow = db.sleep(60)
                     await (asyncio.sleep(60) if hang == "python" else tx.execute(slow))
 
                 task = asyncio.create_task(write("c", wait))
@@ -145,22 +155,26 @@ SLIPS = {
 }
 
 
-def test_ending_the_transaction_in_mid_job_commits_nothing_unfenced(db, lead):
-    fence, _, term = lead(db.url)
+@pytest.mark.parametrize(("db", "driver", "options"), ENGINES[2:], indirect=["db"], ids=str)
+def test_ending_the_transaction_in_mid_job_commits_nothing_unfenced(db, lead, driver, options):
+    engine = create_engine(db.by(driver), **options)
+    fence, _, term = lead(engine)
     for name, slip in SLIPS.items():
-        # SQLite refuses these itself, and its transaction goes on.
-        goes_on = db.kind == "sqlite" and name in ("driver commit", "cursor COMMIT")
-        with pytest.raises(KeyError if goes_on else ConfigError), fence.transaction(term) as tx:
+        if db.kind == "sqlite" and name in ("chained", "script"):
+            continue  # They are mere syntax errors there.
+        with pytest.raises(ConfigError), fence.transaction(term) as tx:
             add(tx, "before")
             for act in (slip, lambda tx: add(tx, "after"), slip):
-                with suppress(ConfigError, exc.SQLAlchemyError, psycopg.Error, sqlite3.Error):
+                with suppress(Exception):
                     act(tx)
-            if goes_on:
-                raise KeyError
         assert db.notes() == [], name
     with fence.transaction(term) as tx:
         add(tx, "the pool is unharmed")
-    assert db.notes() == ["the pool is unharmed"]
+    with engine.connect() as conn:
+        add(conn, "left as found")
+    engine.dispose()
+    autocommit = "autocommit" in str(options).lower()
+    assert db.notes() == ["the pool is unharmed", *["left as found"] * autocommit]
 
 
 @only_postgresql
@@ -198,7 +212,7 @@ def test_a_block_whose_end_is_cut_off_by_a_signal_holds_nothing_up(db, lead):
     assert db.notes() == ["contested"]
 
 
-@only_postgresql
+@on_servers
 def test_a_connection_kept_from_an_earlier_block_cannot_commit_a_later_one(db, lead):
     with disposing(create_engine(db.by(), pool_size=1)) as engine:
         fence, _, term = lead(engine)
@@ -212,26 +226,55 @@ def test_a_connection_kept_from_an_earlier_block_cannot_commit_a_later_one(db, l
     assert db.notes() == []
 
 
-@pytest.mark.parametrize(
-    ("sql", "ends"),
-    [
-        ("\r\n\tCoMmIt ;", True),
-        ("SELECT ';'; END", True),
-        ("SELECT 1 -- it's\n; ABORT", True),
-        (r"SELECT E'\''; ROLLBACK", True),
-        (r"SELECT '\'; ROLLBACK WORK", True),
-        ("PREPARE TRANSACTION 'x'", True),
-        ("ROLLBACK TO SAVEPOINT a", False),
-        ("ROLLBACK TRANSACTION TO a", False),
-        ("SELECT CASE WHEN true THEN 1 END, 'x; commit', \"; end\"", False),
-        ("DO $x$ BEGIN PERFORM 1; END $x$", False),
-        ("CREATE TRIGGER t AFTER INSERT ON a BEGIN SELECT 1; END", False),
-        ("CREATE FUNCTION f() RETURNS int BEGIN ATOMIC SELECT 1; END; COMMIT", True),
-        ("PREPARE commit_plan AS SELECT 1", False),
-    ],
-)
-def test_which_statements_end_a_transaction(sql, ends):
-    assert ends_transaction(sql) == ends
+ENDING = [
+    "\r\n\tCoMmIt ;",
+    "SELECT ';'; END",
+    "SELECT 1 -- it's\n; ABORT",
+    r"SELECT E'\''; ROLLBACK",
+    r"SELECT '\'; ROLLBACK WORK",
+    "CREATE FUNCTION f() RETURNS int BEGIN ATOMIC SELECT 1; END; COMMIT",
+    "PREPARE TRANSACTION 'x'",
+]
+HARMLESS = [
+    "SAVEPOINT a; ROLLBACK TO SAVEPOINT a; ROLLBACK TRANSACTION TO a",
+    "SELECT CASE WHEN true THEN 1 END, 'x; commit; rollback' AS \"; abort\"",
+    "DO $x$ BEGIN PERFORM 1; END $x$",
+    "PREPARE commit_plan AS SELECT 1",
+]
+
+
+@only_postgresql
+def test_which_statements_end_a_transaction(db, lead):
+    fence, _, term = lead(db.url)
+    for sql in ENDING:
+        with pytest.raises(ConfigError), fence.transaction(term) as tx, suppress(exc.DBAPIError):
+            add(tx, "before")
+            tx.exec_driver_sql(f"{sql}; INSERT INTO entry (note) VALUES ('after')")
+    for sql in HARMLESS:
+        with fence.transaction(term) as tx:
+            tx.exec_driver_sql(sql)
+            add(tx, sql)
+    assert db.notes() == HARMLESS
+
+
+@only_postgresql
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2", "pg8000"])
+def test_nothing_gets_round_the_refusal_of_a_commit(db, lead, driver):
+    insert = "INSERT INTO entry (note) VALUES ('after')"
+    with disposing(create_engine(db.by(driver))) as engine:
+        fence, _, term = lead(engine)
+        for script in (
+            ["SELECT 1/0", f"COMMIT; {insert}"],
+            ["SELECT 1/0", "COMMIT AND CHAIN", insert, "COMMIT"],
+            ["CLOSE ALL", "COMMIT"],
+            [f"/* a /* b */ c */ ROLLBACK; {insert}"],
+        ):
+            with pytest.raises(ConfigError), fence.transaction(term) as tx:
+                add(tx, "before")
+                for sql in script:
+                    with suppress(Exception):
+                        tx.exec_driver_sql(sql)
+            assert db.notes() == [], script
 
 
 @only_postgresql
@@ -327,7 +370,7 @@ def test_misuse_is_named(db, lead):
     assert db.notes() == []
 
 
-@only_postgresql
+@on_servers
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_neither_writes_nor_spoils_its_parents_transaction(db, lead):
     fence, _, term = lead(db.url)
@@ -375,10 +418,13 @@ def test_after_a_lost_connection_the_block_tells_the_truth(db, lead, monkeypatch
             relay.drop_next_reply(b"COMMIT")
         assert relay.dropped == 1
         with pytest.raises(Unavailable, match="nothing was written"), fence.transaction(term) as tx:
-            add(tx, "its COMMIT is lost")
+            add(tx, "lost before its COMMIT")
             relay.reset()
+        with pytest.raises(Unavailable, match="nothing was written"), fence.transaction(term) as tx:
+            add(tx, "its COMMIT is lost")
+            event.listen(tx, "commit", lambda _: relay.reset())
         monkeypatch.setattr(_postgres, "SETTLE", 0.2)
         with pytest.raises(Unavailable, match="may or may not"), fence.transaction(term) as tx:
             add(tx, "nobody can be asked")
-            relay.refuse()
+            event.listen(tx, "commit", lambda _: relay.refuse())
     assert db.notes() == ["its reply is lost"]

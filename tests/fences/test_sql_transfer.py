@@ -13,7 +13,7 @@ from coordinator import Coordinator
 from examples.bank_transfer import AMOUNT, TABLES
 from tests.fences.transfers import stand
 from tests.support import wait_for
-from tests.support.databases import Db, only_postgresql
+from tests.support.databases import Db
 
 POINTS = ["before debit", "inside debit", "before credit", "inside credit", "after credit"]
 UNDOING = "undoing debit"
@@ -39,8 +39,14 @@ class Case:
 def make_case(db, fault, point):
     name = f"{fault} {point}".replace(" ", "_")
     db.sql(f"CREATE SCHEMA {name}")
-    own = Db(db.by(query={"options": f"-csearch_path={name}"}).render_as_string(False))
-    own.sql(";".join(["DROP TABLE entry", *TABLES]))
+    where = (
+        {"database": name}
+        if db.kind == "mysql"
+        else {"query": {"options": f"-csearch_path={name}"}}
+    )
+    own = Db(db.by(**where).render_as_string(False))
+    for statement in ["DROP TABLE entry", *TABLES]:
+        own.sql(statement)
     if point == UNDOING:
         own.sql("UPDATE account SET closed = true WHERE name = 'bob'")
     return Case(fault, point, own, name)
@@ -66,11 +72,22 @@ def audit(case, key, token, before):
     return wrong
 
 
-@only_postgresql
-@pytest.mark.parametrize("store", ["etcd", "zookeeper"], indirect=True)
-@pytest.mark.parametrize("guarded", [True, False], ids=["guarded", "unguarded"])
+@pytest.mark.parametrize(
+    ("db", "store", "guarded"),
+    [
+        *(
+            ("postgresql", store, guarded)
+            for store in ("etcd", "zookeeper")
+            for guarded in (True, False)
+        ),
+        ("mysql", "mysql", True),
+    ],
+    indirect=["db", "store"],
+)
 def test_a_kill_or_freeze_at_any_point(db, store, sandbox, pytestconfig, guarded):
     points = [*POINTS, UNDOING] if guarded else POINTS
+    if db.kind == "mysql":  # Each case makes its own tables, which is slow there.
+        points = ["inside credit", UNDOING]
     cases = [make_case(db, fault, point) for fault in ("kill", "freeze") for point in points]
     victims = [[case.name, case.db.url, case.fault, case.point] for case in cases]
     plan = json.dumps({"store": store, "guarded": guarded, "victims": victims})
@@ -112,6 +129,7 @@ def test_a_kill_or_freeze_at_any_point(db, store, sandbox, pytestconfig, guarded
         assert "stale" in found["freeze_before_debit"] & found["freeze_inside_credit"]
 
 
+@pytest.mark.parametrize("db", ["postgresql", "sqlite"], indirect=True)
 def test_the_example_runs(db, sandbox, pytestconfig):
     db.sql("DROP TABLE entry")
     log = sandbox.folder / "example.log"

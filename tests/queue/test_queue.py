@@ -11,19 +11,19 @@ from sqlalchemy import create_engine, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from coordinator import ConfigError, CoordinatorError, StaleToken
-from coordinator._lab import Relay
+from coordinator._servers import Relay
 from coordinator.queue import AsyncSqlQueue, SqlQueue
-from tests.support.databases import add, disposing, only_postgresql, only_sqlite, supersede
+from tests.support.databases import (
+    ASYNC_DRIVERS,
+    add,
+    disposing,
+    only_postgresql,
+    only_sqlite,
+    supersede,
+)
+from tests.support.queues import DAY
 
-DAY = 86_400_000
 ALL = text("SELECT 1 FROM entry")
-
-
-@pytest.fixture
-def queue(db):
-    queue = SqlQueue(db.url, "jobs", visibility="1h", attempts=2)
-    yield queue
-    queue.close()
 
 
 def expire(db):
@@ -62,8 +62,11 @@ def test_a_key_is_dropped_within_its_retention_even_after_deletion(db, queue):
     assert SqlQueue(db.url, "elsewhere").send(2, key="k")
     db.sql(f"UPDATE coordinator_message_key SET sent_at = sent_at - {8 * DAY}")
     assert queue.send(3, key="k")
+    assert not queue.send(4, key="other"), "its message still waits"
+    SqlQueue(db.url, "jobs").receive().delete()
+    assert len(db.sql("SELECT * FROM coordinator_message_key WHERE queue = 'jobs'")) == 2
     SqlQueue(db.url, "jobs").receive()
-    assert db.sql("SELECT key FROM coordinator_message_key WHERE queue = 'jobs'") == [("k",)]
+    assert db.sql("SELECT k.key FROM coordinator_message_key k WHERE queue = 'jobs'") == [("k",)]
 
 
 def test_a_send_is_part_of_a_fenced_transaction(db, queue, lead, tmp_path):
@@ -115,8 +118,11 @@ def test_writes_and_deletion_commit_together_and_only_for_the_latest_holder(db, 
     assert "stale write refused" in caplog.text
 
 
-@only_postgresql
-@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+@pytest.mark.parametrize(
+    ("db", "driver"),
+    [("postgresql", "psycopg"), ("postgresql", "psycopg2"), ("mysql", "pymysql")],
+    indirect=["db"],
+)
 @pytest.mark.parametrize("level", ["READ COMMITTED", "SERIALIZABLE"])
 @pytest.mark.parametrize("evicted", [True, False])
 def test_a_worker_that_stands_still_loses_its_message(db, queue, driver, level, evicted):
@@ -233,7 +239,7 @@ def test_after_the_last_attempt_steps_are_undone_and_a_resend_takes_them_again(d
     def failing(message):
         with suppress(CoordinatorError):
             two_steps(message, undo_b)
-        if not message._delivery.steps.replaying:
+        if not message.replaying:
             raise end
         with message.transaction() as tx:
             add(tx, "finished by a replay")
@@ -297,7 +303,7 @@ def test_asyncio(db, lead, source):
         raise KeyError
 
     async def main():
-        engine = create_async_engine(db.by("asyncpg" if db.kind == "postgresql" else "aiosqlite"))
+        engine = create_async_engine(db.by(ASYNC_DRIVERS[db.kind]))
         queue = AsyncSqlQueue(engine if source == "engine" else db.url, "jobs", attempts=2)
         assert await queue.receive() is None
         waiting = asyncio.create_task(queue.receive(wait=60))

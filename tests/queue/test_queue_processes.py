@@ -6,7 +6,7 @@ import sys
 
 from coordinator.queue import SqlQueue
 from tests.support import wait_for
-from tests.support.databases import add, only_postgresql
+from tests.support.databases import add, on_servers, only_postgresql
 
 FREEZES = """
 import os, signal
@@ -22,7 +22,7 @@ except StaleToken:
 """
 
 
-@only_postgresql
+@on_servers
 def test_a_frozen_worker_keeps_neither_its_message_nor_its_locks(db, sandbox):
     queue = SqlQueue(db.url, "jobs")
     queue.send(1)

@@ -1,36 +1,34 @@
 """What PostgreSQL's short cuts in receiving must not cost."""
 
-from types import SimpleNamespace
+import time
 
 import pytest
 from sqlalchemy import NullPool, create_engine, event
 
 from coordinator import Unavailable
-from coordinator._lab import Relay
-from coordinator.fences._postgres import PostgresLink
-from coordinator.queue import SqlQueue, _table
+from coordinator._servers import Relay
+from coordinator.queue import SqlQueue
 from tests.support.databases import disposing, only_postgresql
 
 pytestmark = only_postgresql
 
 
 @pytest.fixture
-def queue(db):
-    queue = SqlQueue(db.url, "jobs", visibility="1h")
-    yield queue
-    queue.close()
+def clock(monkeypatch):
+    """The process's clock, which moves only when its one item is changed."""
+    now = [time.monotonic()]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    return now
 
 
-@pytest.mark.parametrize(
-    ("rewind", "order"), [(0, ["late", "c"]), (3600, ["c", "late"])], ids=["due", "not due"]
-)
-def test_a_send_that_commits_late_is_not_passed_over(db, queue, monkeypatch, rewind, order):
-    monkeypatch.setattr(_table, "REWIND_EVERY", rewind)
+@pytest.mark.parametrize(("passed", "order"), [(0.11, ["late", "c"]), (0, ["c", "late"])])
+def test_a_send_that_commits_late_is_not_passed_over(db, queue, clock, passed, order):
     with disposing(create_engine(db.by())) as engine, engine.begin() as tx:
         queue.send("late", tx=tx)
         queue.send("b")
         queue.send("c")
         assert queue.receive().body == "b"
+    clock[0] += passed
     assert [queue.receive().body, queue.receive().body, queue.receive()] == [*order, None]
 
 
@@ -62,9 +60,7 @@ def test_receiving_through_an_outage_fails_cleanly_and_recovers(db):
         with engine.connect(), engine.connect(), engine.connect():
             pass
         relay.reset()
-        with pytest.raises(Unavailable):
-            queue.receive()
-        assert queue.receive().body == 1, "the other dead connections have been dropped too"
+        assert queue.receive().body == 1, "the dead connections have all been dropped"
         relay.refuse()
         for _ in range(2):
             with pytest.raises(Unavailable):
@@ -72,26 +68,24 @@ def test_receiving_through_an_outage_fails_cleanly_and_recovers(db):
         assert engine.pool.checkedout() == 0
 
 
-def test_a_slow_receiver_does_not_undo_anothers_rewind(db, queue, monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: 1)
-    monkeypatch.setattr(_table, "time", clock)
-    with disposing(create_engine(db.by())) as engine, engine.begin() as tx:
-        for body in ("late", "also late"):
-            queue.send(body, tx=tx)
-        for body in "abc":
-            queue.send(body)
-        assert queue.receive().body == "a"
+def test_a_slow_receiver_does_not_undo_anothers_rewind(db, clock):
+    def meanwhile(*_):
+        if once:
+            clock[0] += once.pop()
+            assert queue.receive().body == "late"
 
-    def slow(link, sql):
-        monkeypatch.setattr(PostgresLink, "ask", ask)
-        found = ask(link, sql)
-        clock.monotonic = lambda: 2
-        assert queue.receive().body == "late"
-        return found
-
-    ask = PostgresLink.ask
-    monkeypatch.setattr(PostgresLink, "ask", slow)
-    assert [queue.receive().body for _ in range(3)] == ["b", "also late", "c"]
+    once = []
+    with disposing(create_engine(db.by())) as engine:
+        queue = SqlQueue(engine, "jobs", visibility="1h")
+        event.listen(engine, "checkin", meanwhile)
+        with engine.begin() as tx:
+            for body in ("late", "also late"):
+                queue.send(body, tx=tx)
+            for body in "abc":
+                queue.send(body)
+            assert queue.receive().body == "a"
+        once.append(1)
+        assert [queue.receive().body for _ in range(3)] == ["b", "also late", "c"]
 
 
 @pytest.mark.parametrize("left", [0, 1])
@@ -108,7 +102,7 @@ def test_a_plan_made_for_an_idle_queue_does_not_scan_a_long_one(db, queue, left)
 
         def pages_read():
             explain = "EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT"
-            receive = "coordinator_receive('jobs', 7, 60000, -1, 0)"
+            receive = "coordinator_claim('jobs', 7, 60000, 1, -1, 0)"
             plan = conn.exec_driver_sql(f"{explain} {receive}").scalar()[0]["Plan"]
             return plan["Shared Hit Blocks"] + plan["Shared Read Blocks"]
 
@@ -122,8 +116,7 @@ def test_a_redelivery_needs_the_pool_only_once(db):
         queue = SqlQueue(engine, "jobs")
         queue.send(1)
         queue.receive().extend(0)
-        taken, put_back = [], engine.pool._do_return_conn
-        # Another thread has been waiting for the connection, and gets it first.
-        engine.pool._do_return_conn = taken.append
+        taken = []
+        event.listen(engine, "checkout", lambda *args: taken.append(args[1]))
         assert queue.receive().attempt == 2
-        put_back(*taken)
+        assert taken.count(taken[0]) == 1

@@ -1,5 +1,6 @@
 """Run seeds of the simulation: `python -m tests.simulation`, or `make simulate ARGS=...`."""
 
+import gc
 import itertools
 import secrets
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from coordinator._drills import history
+from coordinator._drills import observations
 from tests.simulation.simulation import Simulation
 
 REPORT_EVERY = 1000
@@ -25,11 +26,14 @@ def main(seed, save, first, count, hours):
     if seed is not None:
         result = Simulation(seed, trace=click.echo).run()
         if save:
-            history.save(result.history, save)
+            observations.save(result.history, save)
         click.echo("\n".join(result.failures) or "every promise held")
         sys.exit(bool(result.failures))
 
     first = secrets.randbelow(10**12) if first is None else first
+    # A seed is short-lived and full of cycles. Collecting less often saves a fifth of the time.
+    gc.freeze()
+    gc.set_threshold(100_000)
     began, failed = time.monotonic(), 0
     for done in itertools.count(1):
         seed = first + done - 1

@@ -7,13 +7,18 @@ from functools import partial
 import sqlalchemy
 
 from coordinator import Unavailable
-from coordinator._drills.history import Entry
-from coordinator._steps import StepRefused
+from coordinator._drills.observations import LedgerEntry
+from coordinator._steps.driver import FenceWithSteps
+from coordinator._steps.passes import StepRefused
 from coordinator.fences import SqlFence
-from coordinator.fences._holder import term_of
+from coordinator.fences._holder import is_replay, term_of
 from tests.simulation.network import BadLink
 
-STALE, ABORTED = "stale", "aborted"
+STALE, ABORTED, DECLINED = "stale", "aborted", "declined"
+
+
+class CardDeclined(Exception):
+    """Fails one step, and the task falls back on another."""
 
 
 class ModelBank:
@@ -23,7 +28,10 @@ class ModelBank:
         self.ledger = []
         self._stamps = {}
         self._steps = {}
+        self._failures = {}
         self._aborted = set()
+        self._reruns = set()
+        self._reopened = {}
 
     def connect(self, node):
         return ModelTeller(node, BadLink(node.process, self, node.ttl, node.trace))
@@ -53,22 +61,50 @@ class ModelBank:
         if stamp.may_replace(self._stamps.get(stamp.election)):
             self._stamps[stamp.election] = stamp
             if not stamp.election.endswith("@1"):  # Of two shards, only the first is judged.
-                self.ledger.append(Entry(node, stamp.token, "raise"))
+                self.ledger.append(LedgerEntry(node, stamp.token, "raise"))
         return self._stamps[stamp.election]
 
-    def fenced(self, stamp, action, *args):
-        return action(self, *args) if self.admits(stamp) else STALE
+    def fenced(self, stamp, action, run, sent, *args):
+        if not self.admits(stamp):
+            return STALE
+        # A real transaction that may yet commit holds its run's row, so none is overtaken.
+        if sent < self._reopened.get(run, 0):
+            return ABORTED
+        if action is ModelBank.reopen:
+            self._reopened[run] = sent
+        return action(self, *args)
 
     def write(self, entry):
         self.ledger.append(entry)
 
-    def take(self, entry, replaying):
+    def take(self, entry, replaying, declines, failures):
         known = self.recorded(entry.run, entry.step)
         if not known if replaying else entry.run in self._aborted:
             return ABORTED
+        if declines and not known:
+            return DECLINED
+        self._failures.setdefault(entry.run, {}).update({each.step: each for each in failures})
         if not known:
             self._steps.setdefault(entry.run, {})[entry.step] = "done"
             self.ledger.append(entry)
+
+    def failures(self, run):
+        return list(self._failures.get(run, {}).values())
+
+    def retry(self, run):
+        self._failures[run] = {f.step: replace(f, retried=True) for f in self.failures(run)}
+
+    def reopen(self, run, rerun):
+        steps = self._steps.get(run, {})
+        if rerun not in self._reruns:
+            self._reruns.add(rerun)
+            steps = {step: state for step, state in steps.items() if state != "undone"}
+            self._steps[run] = steps if run in self._aborted else self.without_undos(steps)
+            self._aborted.discard(run)
+        return any(state != "undone" for state in steps.values())
+
+    def without_undos(self, steps):
+        return dict.fromkeys(steps, "kept")
 
     def abort(self, run):
         self._aborted.add(run)
@@ -83,7 +119,7 @@ class ModelBank:
         pass
 
 
-class ModelTeller:
+class ModelTeller(FenceWithSteps):
     """One node's fence. It keeps its steps through the real `coordinator._steps`."""
 
     def __init__(self, node, link):
@@ -93,21 +129,35 @@ class ModelTeller:
         return await self._ask(ModelBank.raise_to, stamp, self._node.name)
 
     async def write(self, holder, entry):
-        await self._fenced(term_of(holder, self), ModelBank.write, entry)
+        term = term_of(holder, self)
+        if not is_replay(holder):
+            await self._fenced(term, None, ModelBank.write, entry)
 
-    async def once(self, run, entry):
-        term, steps = term_of(run, self), run._run.steps
-        with steps.taking(self, entry.step, partial(self._fenced, term, ModelBank.undo, entry)):
-            if await self._fenced(term, ModelBank.take, entry, steps.replaying) == ABORTED:
+    async def once(self, run, entry, declines=False):
+        fenced, steps = partial(self._fenced, term_of(run, self), run.key), run._run.steps
+        with steps.taking(id(self), entry.step, partial(fenced, ModelBank.undo, entry)):
+            if steps.closed and run.term.active:
+                raise StepRefused(f"this attempt at {entry.run} has ended")
+            if id(self) not in steps.recalled and (run.attempt > 1 or steps.stores is None):
+                steps.recall(id(self), await fenced(ModelBank.failures, run.key))
+            steps.follow(entry.step)
+            failures = steps.unrecorded()
+            answer = await fenced(ModelBank.take, entry, steps.replaying, declines, failures)
+            if answer == ABORTED:
                 raise StepRefused(f"run {entry.run} has failed for good")
+            if answer == DECLINED:
+                raise CardDeclined
+            steps.committed(failures)
 
-    def _ledger(self, run):
-        return _Ledger(partial(self._fenced, run.term), run.key)
+    def _step_store(self, run):
+        return _StepStore(id(self), partial(self._fenced, run.term, run.key), run.key)
 
-    async def _fenced(self, term, action, *args):
+    async def _fenced(self, term, run, action, *args):
         # The kindest client: it looks at the clock at the last moment. That is not enough.
         term.check()
-        if (result := await self._ask(ModelBank.fenced, term.stamp, action, *args)) == STALE:
+        sent = next(self._node.world.count)
+        result = await self._ask(ModelBank.fenced, term.stamp, action, run, sent, *args)
+        if result == STALE:
             raise term.refused("the bank")
         return result
 
@@ -119,9 +169,12 @@ class ModelTeller:
             raise Unavailable("the bank did not answer") from None
 
 
-class _Ledger:
-    def __init__(self, fenced, run):
+class _StepStore:
+    def __init__(self, store_id, fenced, run):
+        self.store_id = store_id
+        self.retry = partial(fenced, ModelBank.retry, run)
         self.abort = partial(fenced, ModelBank.abort, run)
+        self.reopen = partial(fenced, ModelBank.reopen, run)
         self._fenced = fenced
 
     async def note(self, step, problem):
@@ -148,7 +201,8 @@ class SqliteBank:
     def read(self):
         with self._engine.begin() as tx:
             return [
-                Entry(*row) for row in tx.exec_driver_sql("SELECT * FROM ledger ORDER BY rowid")
+                LedgerEntry(*row)
+                for row in tx.exec_driver_sql("SELECT * FROM ledger ORDER BY rowid")
             ]
 
     def close(self):
@@ -170,11 +224,14 @@ class SqlTeller:
 
         await asyncio.to_thread(write)
 
-    async def once(self, run, entry):
+    async def once(self, run, entry, declines=False):
+        def take(tx):
+            _insert(entry, tx)
+            if declines:
+                raise CardDeclined
+
         undo = partial(_insert, replace(entry, kind="undo"))
-        await asyncio.to_thread(
-            self.fence.once, run, entry.step, partial(_insert, entry), undo=undo
-        )
+        await asyncio.to_thread(self.fence.once, run, entry.step, take, undo=undo)
 
 
 def _insert(entry, tx, value=None):

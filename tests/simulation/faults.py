@@ -5,8 +5,11 @@ from contextlib import suppress
 from functools import partial
 
 from coordinator import CoordinatorError
-from coordinator._drills.history import Fault
-from coordinator._operator import controls
+from coordinator._admin import controls
+from coordinator._drills.observations import Fault
+from coordinator._election.control import with_pause
+from coordinator._store.keys import CORDONS, control
+from tests.simulation.service import AUDIT_EVERY
 
 REQUESTS = ("grant", "renew", "revoke", "join", "places", "leave", "raise_to", "control", "state")
 WRITES = ("tasks", "term-state", "write", "take", "abort", "undo")
@@ -17,12 +20,14 @@ class Nemesis:
         self.sim, self.world, self.random = simulation, simulation.world, simulation.world.random
         self.faults = []
         ambushes = (self.freeze, self.freeze, self.partition, self.crash, self.bad_weather)
+        ambushes += (self.stale_write,)
         requests = (self.handover, self.handover, self.resign, self.leave, self.restart)
         # Leaving kinds out makes the rest meet more often than an even mix ever would.
         self._ambushes = self.random.sample(ambushes, self.random.randint(2, 5))
-        operations = (self.pause, self.trigger, self.token_floor)
-        others = (*requests, *operations, self.outage, self.skew, self.updates)
-        self._others = self.random.sample(others, self.random.randint(2, 6))
+        operations = (self.pause, self.pause, self.trigger, self.token_floor, self.deploy)
+        operations += (self.timed_pause, self.cancel, self.rerun, self.rerun, self.cordon)
+        others = (*requests, *operations, self.outage, self.bank_outage, self.skew, self.updates)
+        self._others = self.random.sample((*others, self.stale_write), self.random.randint(2, 9))
 
     def wait_for_calm(self):
         self.world.run(self.sim.storm)
@@ -97,9 +102,27 @@ class Nemesis:
         if self.sim.trace:
             self.sim.trace(f"FAULT {name} on {node.name if node else 'all'} for {seconds:.3f}")
 
-    def freeze(self, node, seconds=None):
+    def stale_write(self, node):
+        """Suspend the host as a write leaves it, so that its timers stop too.
+
+        The engine wakes last. It would cancel the run before the run has heard the answer.
+        """
+
+        def spring(link):
+            if self.world.now < self.sim.storm:
+                seconds = self.sim.ttl * 1.5
+                self._cut("write held up", node, [link.requests], seconds)
+                self.freeze(node, seconds, "suspend")
+                self.freeze(node, seconds + 0.1, "starve engine")
+
+        for request in ("write", "take"):
+            node.links[-1].traps[request] = partial(spring, node.links[-1])
+
+    def freeze(self, node, seconds=None, kind=None):
         process, seconds = node.process, seconds or self._duration()
-        kind = self.random.choice(("freeze", "freeze", "suspend", "starve engine", "block service"))
+        kind = kind or self.random.choice(
+            ("freeze", "freeze", "suspend", "starve engine", "block service")
+        )
         only = {"starve engine": [process.engine_loop], "block service": [process.app_loop]}
         self._note(kind, node, seconds)
         for loop in only.get(kind, process.loops):
@@ -114,6 +137,11 @@ class Nemesis:
     def outage(self, _):
         links = [node.links[0] for node in self.sim.nodes]
         self._cut("outage", None, [w for link in links for w in (link.requests, link.replies)])
+
+    def bank_outage(self, _):
+        links = [link for node in self.sim.nodes for link in node.links[1:]]
+        seconds = self.sim.ttl + self._duration()
+        self._cut("bank outage", None, [link.requests for link in links], seconds)
 
     def _cut(self, name, node, wires, seconds=None):
         seconds = seconds or self._duration()
@@ -142,6 +170,15 @@ class Nemesis:
         self._note("restart", node)
         node.spawn(node.co.stop)
         self.sim.add_node()
+
+    def deploy(self, node):
+        """New nodes audit twice as often, or as before again, while the old ones still stand."""
+        self._note("deploy", None)
+        self.sim.audit_every = AUDIT_EVERY * 1.5 - self.sim.audit_every
+        self.restart(node)
+        for other in self.sim.nodes[:-1]:
+            if other is not node and self.random.random() < 0.5:
+                self.restart(other)
 
     def skew(self, node):
         self._note("skew", node)
@@ -173,10 +210,56 @@ class Nemesis:
         self._operate(controls.handover, target)
 
     def pause(self, _):
-        task, seconds = self.random.choice((None, "transfer")), self._duration()
-        self._note("pause", None, seconds)
-        self._operate(controls.set_paused, task, True)
-        self.world.after(seconds + 0.01, self._operate, controls.set_paused, task, False)
+        task, end = self.random.choice((None, "transfer", "audit")), -0.01
+        for _ in range(self.random.choice((1, 2))):
+            start = end + self.random.choice((0.01, 1))
+            end = start + self._duration() / 2 + 0.01
+            self.world.after(start, self._operate, controls.set_paused, task, True)
+            self.world.after(end, self._operate, controls.set_paused, task, False)
+        self._note("pause", None, end)
+
+    def timed_pause(self, _):
+        task, seconds = self.random.choice(("*", "transfer", "audit")), self._duration()
+        now = self.sim.operator._client.wall_ms()
+        self._note("timed pause", None, seconds)
+        self._edit(lambda old: with_pause(old, task, True, now, now + int(seconds * 1000)))
+
+    def cancel(self, _):
+        """The next run to be open, of either task."""
+        opened = [
+            (task, work) for task in self.sim.options for work in self.sim.ledger(task)["open"]
+        ]
+        if opened:
+            task, work = self.random.choice(opened)
+            named = {field: work["entry"].get(field) for field in ("slot", "trigger", "started")}
+            self._note("cancel", None)
+            self._edit(lambda old: {**old, "cancels": {task: named}})
+        elif self.world.now < self.sim.storm:
+            self.world.after(0.15, self.cancel, None)
+
+    def rerun(self, _):
+        """One of the latest slots, whatever became of it, and even if it is still open."""
+        ledger = self.sim.ledger("transfer")
+        entries = [*ledger["recent"][-2:], *(work["entry"] for work in ledger["open"])]
+        if slots := [entry["slot"] for entry in entries if "trigger" not in entry]:
+            slot, client = self.random.choice(slots), self.sim.operator._client
+            request = {"id": client.runtime.new_id(), "at": client.wall_ms(), "slot": slot}
+            self.sim.reruns.add(slot)
+            self._note("rerun", None)
+            self._edit(lambda old: {**old, "reruns": {"transfer": request}})
+            if self.random.random() < 0.3:
+                self.world.after(0.1, self.cancel, None)
+
+    def cordon(self, node):
+        """For a while or for good. The first new node is cordoned before it starts."""
+        names = [node.name, f"n{len(self.sim.everybody)}"]
+        seconds = self.random.choice((0.0, self._duration()))
+        self._note("cordon", node, seconds + 0.1)
+        self._edit(lambda old: {"nodes": {**old.get("nodes", {}), **dict.fromkeys(names)}}, CORDONS)
+        self.world.after(0.05, self.sim.add_node)
+        self.world.after(0.06, self.sim.add_node)
+        if seconds:
+            self.world.after(0.05 + seconds, self._edit, lambda _: {"nodes": {}}, CORDONS)
 
     def trigger(self, _):
         self._operate(controls.trigger, "transfer")
@@ -191,10 +274,16 @@ class Nemesis:
         for node in self.sim.nodes:
             node.spawn(node.tally)
 
-    def _operate(self, control, *args):
+    def _edit(self, change, key=None):
+        """Unlike the commands, this refuses nothing: the nodes must cope by themselves."""
+        self._operate(
+            lambda client, election: client.records.edit(key or control(election), change)
+        )
+
+    def _operate(self, command, *args):
         async def operate():
             with suppress(CoordinatorError):
-                await engine.store.within(control(engine, self.sim.election, *args))
+                await client.store.within(command(client, self.sim.election, *args))
 
-        engine = self.sim.operator._engine
-        engine.runtime.soon(lambda: engine.background.spawn(operate()))
+        client = self.sim.operator._client
+        client.runtime.soon(lambda: client.background.spawn(operate()))

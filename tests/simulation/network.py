@@ -2,7 +2,7 @@
 
 from coordinator import Unavailable
 from coordinator.backend import Leave
-from coordinator.testing._network import Link
+from coordinator.testing._network import VirtualBackend
 from coordinator_backends.memory import MemoryStore
 
 LATEST = 2.0
@@ -12,7 +12,7 @@ LATEST = 2.0
 REPEATABLE = (MemoryStore.renew, MemoryStore.revoke)
 
 
-class BadLink(Link):
+class BadLink(VirtualBackend):
     def __init__(self, process, store, ttl, trace):
         super().__init__(process, store)
         self.trouble = 0.0

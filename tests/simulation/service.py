@@ -4,10 +4,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from coordinator import Conflict, CoordinatorError, StaleToken, Unavailable
-from coordinator._drills.history import Attempt, Entry, Write
+from coordinator._drills.observations import Attempt, LedgerEntry, ObservedWrite
 from coordinator._model import to_ms
 from coordinator.testing._cluster import VirtualAioCoordinator
 from coordinator.testing._process import Process
+from tests.simulation.banks import CardDeclined
 from tests.simulation.network import BadLink
 
 STEPS = ("debit", "credit")
@@ -27,11 +28,13 @@ class Node:
         self.process = Process(self.world, rate=self.random.choice((0.905, 0.98, 1, 1.02, 1.1)))
         self.process.clock.skew = self.world.now * (1 - self.process.clock.rate)
         self.skewed = False
+        self.cordoned_from_start = name in simulation.cordoned()
+        self.audit_every = simulation.audit_every
         link = BadLink(self.process, simulation.store, self.ttl, self.trace)
         self.teller = simulation.bank and simulation.bank.connect(self)
         self.links = [link, self.teller.link] if self.teller and self.teller.link else [link]
         self.co = VirtualAioCoordinator(link, node=name, ttl=self.ttl, drain=simulation.drain)
-        self.co._engine.events.listeners.append(self._heard)
+        self.co._client.events.listeners.append(self._heard)
         self.stand()
 
     def stand(self):
@@ -43,7 +46,7 @@ class Node:
             self.election = self.co.election("bank", fences=fences, priority=priority)
         self.election.on_elected(self.elected)
         self.election.task(every=TRANSFER_EVERY, **sim.options["transfer"])(self.transfer)
-        self.election.task(every=AUDIT_EVERY, **sim.options["audit"])(self.audit)
+        self.election.task(every=self.audit_every, **sim.options["audit"])(self.audit)
 
     def spawn(self, work):
         """Do something as the service would, expecting only the library's own errors."""
@@ -65,18 +68,38 @@ class Node:
             fails_after = (*STEPS, None, None, None, None, None)[hash((self.sim.seed, slot)) % 7]
             for step in STEPS:
                 if self.teller:
-                    entry = Entry(self.name, run.token, "write", run.key, step)
-                    with self._write(run.token, run.key, step):
-                        await self.teller.once(run, entry)
+                    await self._step(run, step)
+                    if step == STEPS[0] and self.sim.branching:
+                        await self._pay(run, slot)
                 if step == fails_after:
                     raise Declined
                 await run.sleep(0.2)
+
+    async def _pay(self, run, slot):
+        """A fee that each attempt pays once, and then a step that may fail, and its fallback."""
+        fee = [self.name, run.token, "write", f"{run.key}#{run.attempt}", "fee"]
+        if slot % 2000:
+            await self.teller.write(run, LedgerEntry(*fee))
+        else:
+            await run.term.state.put(f"{slot}-{run.attempt}-signed", fee)
+        try:
+            await self._step(run, "card", declines=self.random.random() < 0.5)
+        except CardDeclined:
+            await self._step(run, "wallet")
+
+    async def _step(self, run, step, declines=False):
+        with self._write(run.token, run.key, step):
+            await self.teller.once(
+                run, LedgerEntry(self.name, run.token, "write", run.key, step), declines
+            )
 
     async def audit(self, run):
         with self._attempt(run, "audit"):
             if self.world.now < self.sim.storm and self.random.random() < 0.3:
                 await run.sleep(self.random.uniform(0, 2 * self.ttl))
             await self._sign(run.term)
+            if self.random.random() < 0.3:
+                raise Declined
 
     async def tally(self):
         mark = f"update-{next(self.world.count)}"
@@ -92,7 +115,7 @@ class Node:
             await term.state.put(f"{self.name}-signed", [self.name, term.token])
         if self.teller:
             with self._write(term.token):
-                await self.teller.write(term, Entry(self.name, term.token))
+                await self.teller.write(term, LedgerEntry(self.name, term.token))
 
     @contextmanager
     def _attempt(self, run, task):
@@ -101,7 +124,10 @@ class Node:
             self.sim.problems.append(f"{self.name} made attempt {run.attempt} at {run.key}")
         if not run.key.endswith("Z"):
             task += " (triggered)"  # No slot of the schedule, though its effects count.
-        elif run.attempt == 1 and not (self.skewed or run._run.steps.replaying):
+        # Another node's clock may have brought the slot that an operator runs again.
+        elif run.attempt == 1 and not (
+            self.skewed or run._run.steps.replaying or slot in self.sim.reruns
+        ):
             early = slot / 1000 - self.process.wall()
             if early > 0.001:
                 self.sim.problems.append(f"{self.name} began {run.key} {early:.3f} s early")
@@ -111,6 +137,9 @@ class Node:
         try:
             yield slot
             returned = True
+        except self.sim.options[task.split()[0]]["retry_on"]:
+            self.sim.retried.add(run.key)
+            raise
         finally:
             if not self.process.dead:
                 attempts[index] = replace(attempt, end=self.world.now, returned=returned)
@@ -126,7 +155,7 @@ class Node:
             raise
         finally:
             self.sim.writes.append(
-                Write(self.name, token, start, self.world.now, outcome, run, step)
+                ObservedWrite(self.name, token, start, self.world.now, outcome, run, step)
             )
 
     def _heard(self, event, fields):
@@ -134,8 +163,15 @@ class Node:
             return
         if self.trace:
             self.trace(f"{event} {dict(fields)}")
-        if event == "term began":
+        if event == "joined" and self.cordoned_from_start and not self.sim.store.uncordoned:
+            self.sim.problems.append(f"{self.name} joined despite a cordon")
+        elif event == "term began":
             self.sim.look()
             self.world.after(1e-6, self.sim.look)
+        elif event == "cannot undo yet" and fields["task"] == "audit":
+            # Only a run that another term began might have had a step.
+            first = (fields["run"], 1, self.election._candidate.term.stamp.token)
+            if any((each.key, each.number, each.token) == first for each in self.sim.attempts):
+                self.sim.problems.append(f"{fields['run']} took no step, and waits for the bank")
         elif event in ("internal error", "cannot stand", "cannot schedule", "callback failed"):
             self.sim.problems.append(f"{self.name}: {event}: {fields['error']}")

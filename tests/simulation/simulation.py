@@ -6,17 +6,20 @@ from dataclasses import dataclass
 from traceback import format_exception
 
 from coordinator import Unavailable
-from coordinator._decisions.card import Card
+from coordinator._admin import reports
 from coordinator._drills.checker import PATIENCE, Verdict, check
-from coordinator._drills.history import Belief, Entry, History, Slots, Task
-from coordinator._operator import reports
+from coordinator._drills.observations import Belief, History, LedgerEntry, ObservedTask, Slots
+from coordinator._election.tickets import TicketInfo
+from coordinator._store import keys
 from coordinator.testing._cluster import VirtualCoordinator
-from coordinator.testing._network import Link
+from coordinator.testing._network import VirtualBackend
 from coordinator.testing._process import Process
 from coordinator.testing._world import World
 from coordinator_backends.memory import MemoryStore
 from tests.simulation.banks import ModelBank
 from tests.simulation.faults import Nemesis
+from tests.simulation.operators import CancelWitness, without_reruns, wrong_reruns
+from tests.simulation.pauses import PauseWitness
 from tests.simulation.service import AUDIT_EVERY, STEPS, TRANSFER_EVERY, Node
 
 EPOCH = 1_900_000_200
@@ -39,18 +42,35 @@ class Result:
 class WitnessedStore(MemoryStore):
     """Keeps a ledger of the election's fenced state, as the bank does of its rows."""
 
-    def __init__(self, now, removed):
+    def __init__(self, now, removed, problems):
         super().__init__(now)
         self.ledger, self._removed = [], removed
+        self._witnesses = PauseWitness(problems), CancelWitness(problems)
+        self.uncordoned = False
 
     def _remove(self, ticket):
         self._removed(ticket)
         super()._remove(ticket)
 
     def _write(self, key, value):
+        for witness in self._witnesses:
+            witness.saw(key, value)
+        if key == keys.CORDONS and not json.loads(value)["body"]["nodes"]:
+            self.uncordoned = True
         if key.endswith("-signed"):
-            self.ledger.append(Entry(*json.loads(value)["body"]["value"], resource="state"))
+            self.ledger.append(LedgerEntry(*json.loads(value)["body"]["value"], resource="state"))
         return super()._write(key, value)
+
+    def body(self, key):
+        record = self._folders.get(key.rpartition("/")[0], {}).get(key)
+        return json.loads(record.value)["body"] if record else {}
+
+
+def _in_every_schedule(run):
+    """A deploy only adds slots between the audit's own, so each of its own must have a record."""
+    every = AUDIT_EVERY * 1000 if run["task"] == "audit" else 1
+    first, last = -(-run["slot"] // every), run.get("until", run["slot"]) // every
+    return Slots(run["task"], first * every, last * every, run["outcome"])
 
 
 class Simulation:
@@ -64,7 +84,10 @@ class Simulation:
         self.trace = trace and (lambda text: trace(f"{world.now:10.6f} {text}"))
         random = world.random
         self.nemesis = Nemesis(self)
-        self.store = WitnessedStore(lambda: world.now, self.nemesis.removed)
+        self.problems = []
+        self.store = WitnessedStore(lambda: world.now, self.nemesis.removed, self.problems)
+        self.audit_every = AUDIT_EVERY
+        self.branching = random.random() < 0.6
         self.bank = bank or (ModelBank() if random.random() < 0.85 else None)
         self.sharded = random.random() < 0.1
         self.election = "bank@0" if self.sharded else "bank"
@@ -77,17 +100,28 @@ class Simulation:
                 "attempts": random.choice((1, 2, 3)),
                 "timeout": random.choice((None, None, 3)),
                 "retry_on": random.choice(((), Unavailable)),
+                "jitter": random.choice((0, 0, 0.5, 10)),
             }
             for task in ("transfer", "audit")
         }
         self.beliefs, self.attempts, self.writes = [], [], []
-        self.conflicts, self.problems, self.nodes, self.everybody = [], [], [], []
+        self.conflicts, self.nodes, self.everybody = [], [], []
+        self.retried = set()
+        """The runs in which `retry_on` may have had a failed step run again."""
+        self.reruns = set()
+        """The slots of `transfer` that an operator has asked to run again."""
         self._highest = 0
-        self.operator = VirtualCoordinator(Link(Process(world), self.store), ttl=self.ttl)
+        self.operator = VirtualCoordinator(VirtualBackend(Process(world), self.store), ttl=self.ttl)
 
     def add_node(self):
         self.nodes.append(Node(self, f"n{len(self.everybody)}"))
         self.everybody.append(self.nodes[-1])
+
+    def ledger(self, task):
+        return self.store.body(f"tasks/{self.election}/{task}") or {"open": [], "recent": []}
+
+    def cordoned(self):
+        return self.store.body(keys.CORDONS).get("nodes", {})
 
     def look(self):
         """Ask every node whether it leads, a frozen one too: it might wake at this instant."""
@@ -98,7 +132,7 @@ class Simulation:
                 if term.token > self._highest:
                     self._highest = term.token
                     self.store.ledger.append(
-                        Entry(node.name, term.token, "raise", resource="state")
+                        LedgerEntry(node.name, term.token, "raise", resource="state")
                     )
 
     def _keep_looking(self):
@@ -138,12 +172,9 @@ class Simulation:
                 return result
 
     def _judge(self, calm):
-        runs = self.operator._runtime.run(reports.runs(self.operator._engine, self.election))
-        slots = [
-            Slots(run["task"], run["slot"], run.get("until", run["slot"]), run["outcome"])
-            for run in runs
-            if not run.keys() & {"state", "retried", "trigger"}
-        ]
+        runs = self.operator._runtime.run(reports.runs(self.operator._client, self.election))
+        final = (run for run in runs if not run.keys() & {"state", "retried", "trigger", "rerun"})
+        slots = [each for each in map(_in_every_schedule, final) if each.first <= each.last]
         tasks = []
         for name, every in (("transfer", TRANSFER_EVERY * 1000), ("audit", AUDIT_EVERY * 1000)):
             last = int((EPOCH + calm) * 1000) // every * every + every
@@ -153,9 +184,9 @@ class Simulation:
                 first = min((each.first for each in slots if each.task == name), default=last)
                 last = max(first, last)
             steps = STEPS if self.bank and name == "transfer" else ()
-            tasks.append(Task(name, every, first, last, steps, undoes=bool(self.bank)))
+            tasks.append(ObservedTask(name, every, first, last, steps, undoes=bool(self.bank)))
         marks = self.operator.state.get("tally") or []
-        updates = [Entry("", 0, run=mark, step="update", resource="tally") for mark in marks]
+        updates = [LedgerEntry("", 0, run=mark, step="update", resource="tally") for mark in marks]
         history = History(
             scenario="simulation",
             backend="memory",
@@ -176,6 +207,15 @@ class Simulation:
         problems += [
             f"{mark} raised Conflict and landed" for mark in self.conflicts if mark in marks
         ]
+        for slot in sorted(self.reruns) if self.bank else ():
+            problems += wrong_reruns(history, self.election, slot, runs, self.retried)
+        history = without_reruns(history, self.election, self.reruns)
+        paid = {(entry.run, entry.step) for entry in history.ledger if entry.kind == "write"}
+        problems += [
+            f"{run} was paid by card and by wallet"
+            for run, step in sorted(paid)
+            if step == "card" and (run, "wallet") in paid and run not in self.retried
+        ]
         return Result(history, check(history), problems + list(self._unrecovered(calm)))
 
     def _unrecovered(self, calm):
@@ -187,8 +227,10 @@ class Simulation:
         for node in self.nodes:
             if node.co._engine.stopping and not node.process.dead:
                 yield f"{node.name} has not finished stopping"
-            elif node.election._candidate.standing:
+            elif node.election._candidate.standing and node.name not in self.cordoned():
                 standing.append(node.name)
-        queue = [Card.of(each).node for each in self.store.step(MemoryStore.queue, self.election)]
+        queue = [
+            TicketInfo.of(each).node for each in self.store.step(MemoryStore.queue, self.election)
+        ]
         if sorted(queue) != sorted(standing) and not self.sharded:
             yield f"{standing} stand, and the queue is {queue}"

@@ -5,18 +5,20 @@ from dataclasses import replace
 
 import pytest
 
-from coordinator._drills import history as files
+from coordinator._drills import observations as files
 from coordinator._drills.checker import check
-from coordinator._drills.history import (
+from coordinator._drills.observations import (
     Account,
     Attempt,
     Belief,
-    Entry,
+    CheckResult,
     Fault,
     History,
+    LedgerEntry,
+    ObservedTask,
+    ObservedWrite,
     Slots,
-    Task,
-    Write,
+    Unseen,
 )
 from coordinator._errors import ConfigError
 
@@ -28,7 +30,7 @@ SOUND = History(
     start=0,
     end=40,
     nodes=("a", "b"),
-    tasks=(Task("pay", 1000, 1000, 7000, ("debit", "credit"), undoes=True),),
+    tasks=(ObservedTask("pay", 1000, 1000, 7000, ("debit", "credit"), undoes=True),),
     faults=(Fault("freeze", "a", 1.5, 8, took_effect=True),),
     beliefs=(Belief("a", 1, 0.1, 0.09), Belief("a", 1, 1.41, 1.4), Belief("b", 2, 5, 40)),
     attempts=(
@@ -37,8 +39,8 @@ SOUND = History(
         Attempt("b", 2, "pay", 7000, "k7", 1, 7, 7.1),
     ),
     writes=(
-        Write("a", 1, 1, 1.1, "accepted", "k1", "debit"),
-        Write("a", 1, 8, 8.1, "refused", "k1", "credit"),
+        ObservedWrite("a", 1, 1, 1.1, "accepted", "k1", "debit"),
+        ObservedWrite("a", 1, 8, 8.1, "refused", "k1", "credit"),
     ),
     slots=(
         Slots("pay", 1000, 1000, "succeeded"),
@@ -46,12 +48,12 @@ SOUND = History(
         Slots("pay", 7000, 7000, "failed"),
     ),
     ledger=(
-        Entry("a", 1, "write", "k1", "debit", "x", -5),
-        Entry("b", 2, "write", "k1", "credit", "y", 5),
-        Entry("b", 2, "write", "k7", "debit", "x", -5),
-        Entry("b", 2, "write", "k7", "credit", "y", 5),
-        Entry("b", 2, "undo", "k7", "credit", "y", -5),
-        Entry("b", 2, "undo", "k7", "debit", "x", 5),
+        LedgerEntry("a", 1, "write", "k1", "debit", "x", -5),
+        LedgerEntry("b", 2, "write", "k1", "credit", "y", 5),
+        LedgerEntry("b", 2, "write", "k7", "debit", "x", -5),
+        LedgerEntry("b", 2, "write", "k7", "credit", "y", 5),
+        LedgerEntry("b", 2, "undo", "k7", "credit", "y", -5),
+        LedgerEntry("b", 2, "undo", "k7", "debit", "x", 5),
     ),
     accounts=(Account("x", 100, 95), Account("y", 0, 5)),
 )
@@ -83,9 +85,13 @@ def test_a_sound_history_passes():
     [
         (1, plus("beliefs", Belief("c", 2, 41, 42)), "token 2 after b's 2"),
         (1, plus("beliefs", Belief("c", 1, 41, 42)), "token 1 after b's 2"),
-        (2, plus("ledger", Entry("a", 1)), "took a's write with token 1"),
-        (2, plus("ledger", Entry("c", 3, "raise"), Entry("b", 2)), "after c's with token 3"),
-        (2, plus("ledger", Entry("a", 1, account="x", amount=1)), "holds 95"),
+        (2, plus("ledger", LedgerEntry("a", 1)), "took a's write with token 1"),
+        (
+            2,
+            plus("ledger", LedgerEntry("c", 3, "raise"), LedgerEntry("b", 2)),
+            "after c's with token 3",
+        ),
+        (2, plus("ledger", LedgerEntry("a", 1, account="x", amount=1)), "holds 95"),
         (2, edit("writes", 1, outcome="accepted"), "began after b led"),
         (2, edit("writes", 0, outcome="refused"), "debit of run k1 with token 1 was refused"),
         (3, plus("beliefs", Belief("a", 1, 8.01, 8)), "both believed for 3 s"),
@@ -98,13 +104,13 @@ def test_a_sound_history_passes():
         (4, edit("attempts", 1, number=1), "started 2 times"),
         (4, edit("attempts", 1, key="other"), "one key"),
         (4, edit("attempts", 1, returned=False), "no attempt returned"),
-        (5, plus("ledger", Entry("b", 2, "write", "k1", "debit")), "committed 2 times"),
-        (5, plus("ledger", Entry("b", 2, "undo", "k7", "debit")), "committed 2 times"),
-        (5, plus("ledger", Entry("b", 2, "undo", "k1", "debit")), "k1 succeeded"),
+        (5, plus("ledger", LedgerEntry("b", 2, "write", "k1", "debit")), "committed 2 times"),
+        (5, plus("ledger", LedgerEntry("b", 2, "undo", "k7", "debit")), "committed 2 times"),
+        (5, plus("ledger", LedgerEntry("b", 2, "undo", "k1", "debit")), "k1 succeeded"),
         (5, pick("ledger", 0, 2, 3, 4, 5), "k1 succeeded, with steps ['debit']"),
         (5, pick("ledger", 0, 1, 2, 3, 4), "k7 failed"),
         (5, pick("ledger", 0, 1, 2, 3, 5, 4), "k7 failed"),
-        (5, plus("writes", Write("b", 2, 9, 9, "accepted", "k9", "debit")), "acknowledged"),
+        (5, plus("writes", ObservedWrite("b", 2, 9, 9, "accepted", "k9", "debit")), "acknowledged"),
         (5, edit("accounts", 0, closing=100), "holds 100, and its ledger makes it 95"),
         (6, edit("beliefs", 2, until=9), "nobody led"),
     ],
@@ -123,7 +129,7 @@ def test_each_breach_breaks_its_own_promise_and_no_other(promise, history, words
         plus("beliefs", Belief("a", 1, since=8.0, until=1.49)),
         replace(SOUND, beliefs=(Belief("a", 1, since=8.0, until=1.49), SOUND.beliefs[2])),
         plus("attempts", Attempt("b", 2, "pay", 7000, "k7", 1, 7.2, 7.3)),
-        plus("ledger", Entry("a", 1, resource="files"), Entry("c", 0)),
+        plus("ledger", LedgerEntry("a", 1, resource="files"), LedgerEntry("c", 0)),
     ],
     ids=["frozen after asking", "and never seen before", "a replay to undo", "another resource"],
 )
@@ -156,7 +162,10 @@ def test_a_refused_write_may_have_landed_at_an_earlier_try(outcome):
 
 @pytest.mark.parametrize(
     "history",
-    [plus("ledger", Entry("c", 3)), plus("writes", Write("c", 3, 41, 42, "accepted"))],
+    [
+        plus("ledger", LedgerEntry("c", 3)),
+        plus("writes", ObservedWrite("c", 3, 41, 42, "accepted")),
+    ],
     ids=["in the ledger", "acknowledged"],
 )
 def test_a_term_that_wrote_and_was_never_seen_is_a_doubt(history):
@@ -166,11 +175,33 @@ def test_a_term_that_wrote_and_was_never_seen_is_a_doubt(history):
 
 
 def test_a_winner_may_raise_the_fence_and_never_lead():
-    assert check(plus("ledger", Entry("c", 3, "raise"))).passed
+    assert check(plus("ledger", LedgerEntry("c", 3, "raise"))).passed
+
+
+def test_a_promise_that_cannot_be_seen_counts_for_nothing_unless_it_is_seen_to_break():
+    unseen = (Unseen(2, "why"), Unseen(5, "why"))
+    verdict = check(
+        replace(SOUND, ledger=(), writes=(), accounts=(), tasks=(), unseen=(*unseen, Unseen(4, "")))
+    )
+    assert verdict.passed
+    assert [each.number for each in verdict.promises if each.outcome == "held"] == [1, 3, 6]
+    assert check(replace(plus("ledger", LedgerEntry("a", 1)), unseen=unseen)).outcome == "broke"
+
+
+@pytest.mark.parametrize(
+    ("status", "outcome"), [(0, "held"), (1, "broke"), (None, "could not tell")]
+)
+def test_the_users_check_decides_too(status, outcome):
+    assert check(plus("checks", CheckResult("at the end", 1, 2, status, ""))).outcome == outcome
+
+
+@pytest.mark.parametrize(("slot", "outcome"), [(7000, "held"), (6500, "broke"), (8000, "broke")])
+def test_each_listed_slot_needs_a_record(slot, outcome):
+    assert check(edit("tasks", 0, every=None, listed=(1000, slot))).outcome == outcome
 
 
 def test_a_breach_outweighs_a_doubt():
-    assert check(replace(plus("ledger", Entry("a", 1)), faults=())).outcome == "broke"
+    assert check(replace(plus("ledger", LedgerEntry("a", 1)), faults=())).outcome == "broke"
 
 
 @pytest.fixture

@@ -212,3 +212,36 @@ def test_code_that_would_hang_the_test_is_named(cluster, monkeypatch):
     with pytest.raises(CoordinatorError, match="real seconds"):
         cluster.advance(1)
     release.set()
+
+
+def test_a_month_of_idle_time_is_skipped_and_nothing_in_it_is(coordinator_cluster, caplog):
+    cluster, start, runs, slept = coordinator_cluster, coordinator_cluster.now, [], []
+    nodes = [cluster.coordinator(node) for node in "ab"]
+
+    def daily(run):
+        runs.append((run.scheduled_at, cluster.now))
+        run.sleep("5m")
+        slept.append(cluster.now - run.scheduled_at)
+
+    for co in nodes:
+        co.election("e").task(cron="0 3 * * *")(daily)
+    with caplog.at_level("DEBUG", "coordinator"):
+        cluster.advance("30d")
+    assert cluster.now == start + timedelta(days=30)
+    assert runs == [(start + timedelta(days=day, hours=3),) * 2 for day in range(30)]
+    assert slept == [timedelta(minutes=5)] * 30
+    # Living through it would take 777,600 renewals for each node.
+    assert 0 < caplog.text.count("lease renewed") < 20_000
+    assert nodes[0].election("e").is_leader
+
+
+def test_a_users_own_timer_is_not_skipped(coordinator_cluster):
+    cluster, start, fired = coordinator_cluster, coordinator_cluster.now, []
+
+    async def arm():
+        asyncio.get_running_loop().call_later(3000, lambda: fired.append(cluster.now - start))
+
+    cluster.coordinator("a").election("e")
+    cluster.run(arm())
+    cluster.advance("1d")
+    assert fired == [timedelta(seconds=3000)]

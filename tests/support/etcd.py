@@ -1,4 +1,4 @@
-"""etcdctl, and back ends on a loop of their own, for tests that are written without `await`."""
+"""etcdctl, and back ends on a loop of their own, for tests without `await`."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,7 @@ import subprocess
 import threading
 
 from coordinator import Unavailable
+from coordinator._servers import Etcd
 from coordinator.backend import Address, Join
 from coordinator_backends.etcd import EtcdBackend
 from tests.support import wait_for
@@ -15,7 +16,7 @@ from tests.support import wait_for
 
 def etcdctl_command(server, *args):
     """`server` is a cluster, or one member."""
-    hosts = server.hosts() if hasattr(server, "hosts") else server.endpoint
+    hosts = server.hosts() if isinstance(server, Etcd) else server.endpoint
     return ["etcdctl", f"--endpoints={hosts}", "--command-timeout=30s", "--dial-timeout=30s", *args]
 
 

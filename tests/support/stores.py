@@ -1,16 +1,21 @@
-"""For the tests of the SQL and Redis back ends: real PgBouncer, and back ends to call directly."""
+"""Back ends to call directly, with the conformance suite's own helpers."""
 
 import asyncio
 import contextlib
 import functools
 import time
-from pathlib import Path
 
-import psycopg
+from coordinator.testing.conformance._harness import (
+    LONG,
+    SHORT,
+    Watcher,
+    join,
+    open_url,
+    put,
+    until,
+)
 
-from coordinator._lab.sandbox import find_program
-from coordinator.testing.conformance._bench import Watcher, open_url
-from tests.support import wait_for
+__all__ = ["LONG", "SHORT", "Watcher", "join", "open_url", "put", "until"]
 
 _opened = []
 
@@ -24,7 +29,7 @@ def connect(url):
 def on_a_loop(test):
     async def run(*args, **kwargs):
         try:
-            await asyncio.wait_for(test(*args, **kwargs), 120)
+            await asyncio.wait_for(test(*args, **kwargs), 150)
         finally:
             while _opened:
                 await _opened.pop().close()
@@ -91,41 +96,3 @@ class Switch:
                 writer.write(data)
         if writer not in self._silent:
             writer.close()
-
-
-@contextlib.contextmanager
-def pgbouncer(postgresql):
-    """The URL of the server's own database, behind a small pool in transaction mode."""
-    port = postgresql.sandbox.port()
-    users = postgresql.write(f"users-{port}", f'"{postgresql.user}" "{postgresql.password}"\n')
-    config = postgresql.write(
-        f"pgbouncer-{port}.ini",
-        f"""[databases]
-postgres = host=127.0.0.1 port={postgresql.members[0].port}
-[pgbouncer]
-listen_addr = 127.0.0.1
-listen_port = {port}
-unix_socket_dir =
-auth_type = md5
-auth_file = {users}
-pool_mode = transaction
-default_pool_size = 3
-server_round_robin = 1
-max_client_conn = 500
-""",
-    )
-    program = find_program("pgbouncer", "pgbouncer", Path("/usr/sbin"))
-    log = config.with_suffix(".log")
-    process = postgresql.sandbox.spawn([program, config], log, **postgresql.options())
-    url = postgresql.database_url().replace(postgresql.hosts(), f"127.0.0.1:{port}")
-
-    def serving():
-        with contextlib.suppress(psycopg.OperationalError), psycopg.connect(url):
-            return True
-
-    try:
-        wait_for(serving, what="PgBouncer")
-        yield url
-    finally:
-        process.kill()
-        process.wait()

@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from coordinator import Coordinator
+from coordinator._tasks import output
 from tests.support import wait_for
 
 COORDINATOR = str(Path(sys.executable).with_name("coordinator"))
@@ -37,6 +39,16 @@ class Start:
 def lines(path):
     """The whole lines of a file that may be missing, or half written."""
     return path.read_text(errors="replace").split("\n")[:-1] if path.exists() else []
+
+
+def stored(url, read):
+    """The result of `read(client)`, by a client of its own."""
+    with Coordinator(url) as co:
+        return co._runtime.run(read(co._client))
+
+
+def outputs(url, election, task):
+    return stored(url, lambda client: output.read_all(client, election, task))
 
 
 def group_exists(group):

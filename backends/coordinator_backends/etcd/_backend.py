@@ -26,13 +26,15 @@ from coordinator.backend import (
     Ticket,
     Topic,
 )
+from coordinator_backends._changes import written
 from coordinator_backends._tls import OPTIONS, Tls, password_without_user
 from coordinator_backends.etcd import _messages as etcd
-from coordinator_backends.etcd._cluster import Cluster
 from coordinator_backends.etcd._connection import Full, Login
-from coordinator_backends.etcd._grpclib import GrpclibLink
-from coordinator_backends.etcd._link import Link
+from coordinator_backends.etcd._doctor import examine
+from coordinator_backends.etcd._grpclib import GrpclibTransport
+from coordinator_backends.etcd._members import Members
 from coordinator_backends.etcd._messages import under
+from coordinator_backends.etcd._transport import Transport
 from coordinator_backends.etcd._watches import Span, Watches
 
 _PAGE = 2000
@@ -47,18 +49,18 @@ class EtcdBackend(Backend):
         tls = Tls.of(address)
         self._attach(
             address.namespace(in_path=True),
-            [partial(GrpclibLink, endpoint, tls) for endpoint in address.endpoints(2379)],
+            [partial(GrpclibTransport, endpoint, tls) for endpoint in address.endpoints(2379)],
             Login(address.user, address.password) if address.user else None,
         )
 
     def _attach(
-        self, namespace: str, members: Sequence[Callable[[], Link]], login: Login | None
+        self, namespace: str, members: Sequence[Callable[[], Transport]], login: Login | None
     ) -> None:
         self.namespace = namespace
         self._root = f"/{namespace}/".encode()
         self._elections = self._root + b"elections/"
         self._records = self._root + b"records/"
-        self._cluster = Cluster(members, login, self._root.decode())
+        self._cluster = Members(members, login, self._root.decode())
         self._watches = Watches(self._cluster)
 
     async def grant(self, ttl: float) -> Lease:
@@ -68,7 +70,7 @@ class EtcdBackend(Backend):
         return Lease(f"{reply.id:x}", float(reply.ttl))
 
     async def renew(self, lease: Lease) -> None:
-        await self._cluster.renew(int(lease.id, 16))
+        await self._cluster.renew(lease)
 
     async def revoke(self, lease: Lease) -> None:
         with suppress(LeaseLost):
@@ -152,13 +154,7 @@ class EtcdBackend(Backend):
             else:
                 operations.append({"put": {"key": key, "value": change.value}})
         reply = await self._cluster.call(etcd.TXN, compare=conditions, success=operations)
-        if not reply.succeeded:
-            return None
-        version = reply.header.revision
-        return [
-            None if isinstance(c, Leave) or c.value is None else Record(c.key, c.value, version)
-            for c in changes
-        ]
+        return written(changes, reply.header.revision) if reply.succeeded else None
 
     def watch(self, topic: Topic, wake: Callable[[], None]) -> Callable[[], None]:
         if isinstance(topic, Ticket):
@@ -177,9 +173,7 @@ class EtcdBackend(Backend):
         await self._cluster.close()
 
     async def inspect(self) -> list[Finding]:
-        from coordinator_backends.etcd._inspect import inspect
-
-        return await inspect(self._cluster, self._root)
+        return await examine(self._cluster, self._root)
 
     def _queue(self, election: str) -> bytes:
         return self._elections + _bytes(election) + b"/"

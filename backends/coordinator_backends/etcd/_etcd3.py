@@ -5,14 +5,20 @@ import queue
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
-from coordinator._errors import ConfigError
-from coordinator._model import check_name
+from coordinator import ConfigError
+from coordinator.backend import check_name, how_to_install
 from coordinator_backends.etcd._backend import EtcdBackend
 from coordinator_backends.etcd._connection import Login
-from coordinator_backends.etcd._link import Failure, Metadata
 from coordinator_backends.etcd._messages import LOGIN
+from coordinator_backends.etcd._transport import GrpcFailure, Metadata, Receive, Requests
+
+
+@runtime_checkable
+class _Etcd3Client(Protocol):
+    channel: Any
+    metadata: Metadata | None
 
 
 class Etcd3Backend(EtcdBackend):
@@ -30,17 +36,17 @@ class Etcd3Backend(EtcdBackend):
         user: str | None = None,
         password: str | None = None,
     ) -> None:
-        if not (hasattr(client, "channel") and hasattr(client, "metadata")):
+        if not isinstance(client, _Etcd3Client):
             raise ConfigError(
                 f"Etcd3Backend was given a {type(client).__name__}: pass what etcd3.client() "
-                "returns, from fenced-coordinator[etcd3]"
+                f"returns. To get that package, {how_to_install('etcd3')}"
             )
         login = Login(user, lambda: password) if user else None
-        self._attach(check_name(namespace, "namespace"), [lambda: _Etcd3Link(client)], login)
+        self._attach(check_name(namespace, "namespace"), [lambda: _Etcd3Transport(client)], login)
 
 
-class _Etcd3Link:
-    def __init__(self, client: Any) -> None:
+class _Etcd3Transport:
+    def __init__(self, client: _Etcd3Client) -> None:
         self.name = str(getattr(client, "_url", "the etcd3 client's endpoint"))
         self.closed = False
         self._client = client
@@ -56,26 +62,20 @@ class _Etcd3Link:
         await self._finish(call, lambda end: call.add_done_callback(lambda _: end()))
         reply: bytes | None = call.result()
         if reply is None:
-            raise Failure("UNAVAILABLE", "the call ended without a reply")
+            raise GrpcFailure("UNAVAILABLE", "the call ended without a reply")
         return reply
 
-    async def stream(
-        self,
-        path: str,
-        requests: asyncio.Queue[bytes],
-        receive: Callable[[bytes], None],
-        metadata: Metadata,
-    ) -> None:
+    async def stream(self, path: str, sent: Requests, receive: Receive, metadata: Metadata) -> None:
         import grpc
 
         loop = asyncio.get_running_loop()
         outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        sent = iter(outbox.get, None)
-        call = self._start(path, lambda channel: channel.stream_stream(path), sent, metadata)
+        requests = iter(outbox.get, None)
+        call = self._start(path, lambda channel: channel.stream_stream(path), requests, metadata)
 
         async def send() -> None:
             while True:
-                outbox.put(await requests.get())
+                outbox.put(await sent.get())
 
         def deliver(reply: bytes) -> None:
             if call in self._calls:
@@ -106,7 +106,7 @@ class _Etcd3Link:
         self, path: str, method: Callable[[Any], Any], request: Any, metadata: Metadata
     ) -> Any:
         if self.closed:
-            raise Failure("UNAVAILABLE", "the connection was closed")
+            raise GrpcFailure("UNAVAILABLE", "the connection was closed")
         # Our own token takes the place of the client's, which once expired spoils even a login.
         theirs = self._client.metadata if path != LOGIN.path else None
         merged = dict(theirs or ()) | dict(metadata)
@@ -133,4 +133,4 @@ class _Etcd3Link:
             self._calls.discard(call)
             call.cancel()
         if call.code().name != "OK":
-            raise Failure(call.code().name, call.details() or call.code().name)
+            raise GrpcFailure(call.code().name, call.details() or call.code().name)

@@ -1,9 +1,8 @@
-"""The default link: grpclib, which is pure Python and survives a fork."""
+"""The default transport: grpclib, which is pure Python and survives a fork."""
 
 import asyncio
 import os
 import ssl
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
@@ -14,10 +13,10 @@ from grpclib.encoding.base import CodecBase
 from grpclib.exceptions import GRPCError
 from grpclib.protocol import H2Protocol
 
-from coordinator._errors import ConfigError
+from coordinator import ConfigError
 from coordinator.backend import Endpoint
 from coordinator_backends._tls import Tls, refusal
-from coordinator_backends.etcd._link import Failure, Metadata
+from coordinator_backends.etcd._transport import GrpcFailure, Metadata, Receive, Requests
 
 # An observer has no renewals to tell it that its member has gone silent, so it needs pings.
 _PINGS = Configuration(
@@ -38,7 +37,7 @@ class _Bytes(CodecBase):
         return data
 
 
-class _Channel(Channel):
+class _FixedChannel(Channel):
     """A channel over a connection that we made. A plain one would reconnect behind our back."""
 
     def __init__(self, endpoint: Endpoint, context: ssl.SSLContext | None) -> None:
@@ -49,7 +48,7 @@ class _Channel(Channel):
         return self.protocol
 
 
-class GrpclibLink:
+class GrpclibTransport:
     """Each call needs a task of its own: grpclib ends a broken one by cancelling its task."""
 
     def __init__(self, endpoint: Endpoint, tls: Tls | None) -> None:
@@ -68,7 +67,7 @@ class GrpclibLink:
         if self._tls:
             self._context = await asyncio.to_thread(self._tls.context)
             self._context.set_alpn_protocols(["h2"])
-        channel = self._channel = _Channel(self._endpoint, self._context)
+        channel = self._channel = _FixedChannel(self._endpoint, self._context)
         host, port = self._endpoint.host, self._endpoint.port
         try:
             self._transport, _ = await asyncio.get_running_loop().create_connection(
@@ -85,22 +84,17 @@ class GrpclibLink:
         except Exception as error:
             raise await self._explain(error) from None
         if reply is None:
-            raise Failure("UNAVAILABLE", "the call ended without a reply")
+            raise GrpcFailure("UNAVAILABLE", "the call ended without a reply")
         self._heard = True
         return reply
 
-    async def stream(
-        self,
-        path: str,
-        requests: asyncio.Queue[bytes],
-        receive: Callable[[bytes], None],
-        metadata: Metadata,
-    ) -> None:
+    async def stream(self, path: str, sent: Requests, receive: Receive, metadata: Metadata) -> None:
         async def send() -> None:
             # Whatever stops the sending ends the stream too, and is reported from there.
             with suppress(Exception):
-                while True:
-                    await stream.send_message(await requests.get())
+                while (request := await sent.get()) is not None:
+                    await stream.send_message(request)
+                await stream.end()
 
         try:
             async with self._request(path, Cardinality.STREAM_STREAM, metadata) as stream:
@@ -111,7 +105,8 @@ class GrpclibLink:
                         receive(reply)
                 finally:
                     sender.cancel()
-                await stream.end()
+                if not sender.done():
+                    await stream.end()
         except Exception as error:
             raise await self._explain(error) from None
 
@@ -132,7 +127,7 @@ class GrpclibLink:
     async def _explain(self, error: Exception) -> Exception:
         if isinstance(error, GRPCError):
             self._heard = True
-            return Failure(error.status.name, error.message or error.status.name)
+            return GrpcFailure(error.status.name, error.message or error.status.name)
         # Anything else is a dying connection, as grpclib, h2, ssl or asyncio happened to see it.
         hung_up = self._transport is not None or isinstance(error, ConnectionResetError)
         self.close()
@@ -146,7 +141,7 @@ class GrpclibLink:
             text = os.strerror(error.errno)
         else:
             text = str(error) or "the connection was closed"
-        return Failure("UNAVAILABLE", text)
+        return GrpcFailure("UNAVAILABLE", text)
 
     async def _alert(self) -> ssl.SSLError | None:
         """TLS 1.3 refuses a client certificate after the handshake, and a client that is already

@@ -38,7 +38,7 @@ _SCHEMA = {
     "Login": "name:1:string password:2:string",
     "LoginReply": "token:2:string",
     "StatusReply": "header:1:Header version:2:string db_size:3:int64 leader:4:uint64 "
-    "errors:8:string* quota:12:int64",
+    "errors:8:string* is_learner:10:bool quota:12:int64",
     "Member": "id:1:uint64 name:2:string is_learner:5:bool",
     "MembersReply": "members:2:Member*",
 }
@@ -77,6 +77,7 @@ class Method:
     name: str
     request: str
     reply: str
+    streams: bool = False
 
     @property
     def path(self) -> str:
@@ -95,9 +96,8 @@ DELETE = Method("KV/DeleteRange", "Delete", "Reply")
 TXN = Method("KV/Txn", "Txn", "TxnReply")
 GRANT = Method("Lease/LeaseGrant", "Grant", "LeaseReply")
 REVOKE = Method("Lease/LeaseRevoke", "LeaseId", "Reply")
-# A stream of one message each way is a plain call on the wire.
-KEEP_ALIVE = Method("Lease/LeaseKeepAlive", "LeaseId", "LeaseReply")
-WATCH = Method("Watch/Watch", "Watch", "WatchReply")
+KEEP_ALIVE = Method("Lease/LeaseKeepAlive", "LeaseId", "LeaseReply", streams=True)
+WATCH = Method("Watch/Watch", "Watch", "WatchReply", streams=True)
 LOGIN = Method("Auth/Authenticate", "Login", "LoginReply")
 STATUS = Method("Maintenance/Status", "Empty", "StatusReply")
 MEMBERS = Method("Cluster/MemberList", "Empty", "MembersReply")

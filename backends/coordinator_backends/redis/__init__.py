@@ -1,12 +1,16 @@
 """Redis as a store. The rules are in store.lua; this side only puts the questions."""
 
+import asyncio
 import math
 import re
 import secrets
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, TypeAlias
 
+from coordinator import Unavailable
+from coordinator._sentinels import OPTIONS, Sentinels
 from coordinator.backend import (
     Address,
     Backend,
@@ -25,10 +29,11 @@ from coordinator.backend import (
     Write,
 )
 from coordinator_backends import _tls
-from coordinator_backends._changes import KEPT, Changes, Follower
+from coordinator_backends._changes import KEPT, Changes, Follower, written
 from coordinator_backends._pool import Pool
 from coordinator_backends.redis._connection import Connection
 from coordinator_backends.redis._doctor import examine
+from coordinator_backends.redis._primary import AsyncSentinelClient, only_primary
 
 __all__ = ["RedisBackend"]
 
@@ -40,7 +45,7 @@ _POLL = 0.5
 
 class RedisBackend(Backend):
     def __init__(self, address: Address) -> None:
-        address.allow("namespace", *_tls.OPTIONS)
+        address.allow("namespace", *_tls.OPTIONS, *OPTIONS)
         database = address.path.rstrip("/") or "0"
         if not re.fullmatch("[0-9]{1,9}", database):
             raise address.error(
@@ -51,11 +56,17 @@ class RedisBackend(Backend):
         self._database = int(database)
         self._tls = _tls.Tls.of(address, implied=address.scheme == "rediss")
         self._root = f"coordinator:{{{self.namespace}}}"
-        self._pool = Pool("Redis", address.endpoints(6379), self._connect)
+        sentinels = Sentinels.of(address)
+        self._sentinels = AsyncSentinelClient(sentinels, self._tls) if sentinels else None
+        self._endpoints = address.endpoints(26379 if sentinels else 6379)
+        # Finding the primary takes all the endpoints at once, so the pool has no choice to make.
+        self._pool = Pool("Redis", self._endpoints, lambda _: self._connect(), race=False)
         self._follower = Follower(self._poll, self._listen)
 
     async def grant(self, ttl: float) -> Lease:
-        lease = Lease(secrets.token_hex(12), ttl, secret=secrets.token_hex(16))
+        # After a failover, the script needs each lease's TTL.
+        suffix = f"t{_milliseconds(ttl)}" if self._sentinels else ""
+        lease = Lease(secrets.token_hex(12) + suffix, ttl, secret=secrets.token_hex(16))
         await self._run("grant", lease.id, lease.secret, _milliseconds(ttl))
         return lease
 
@@ -72,6 +83,8 @@ class RedisBackend(Backend):
         found = await self._run("join", lease.id, lease.secret, *wanted)
         if found == 0:
             raise LeaseLost(f"lease {lease.id} has ended")
+        if found == -1:
+            raise Unavailable("Redis has failed over: nobody joins an election for one TTL")
         return [_ticket(join.election, *row) for join, row in zip(joins, found, strict=True)]
 
     async def places(self, tickets: Sequence[Ticket]) -> list[Place | None]:
@@ -116,14 +129,7 @@ class RedisBackend(Backend):
             ),
             *_counted((ticket.election, ticket.key) for ticket in leaving),
         )
-        if not passed:
-            return None
-        return [
-            Record(change.key, change.value, version)
-            if isinstance(change, Write) and change.value is not None
-            else None
-            for change in changes
-        ]
+        return written(changes, version) if passed else None
 
     def watch(self, topic: Topic, wake: Callable[[], None]) -> Callable[[], None]:
         return self._follower.watch(topic, wake)
@@ -142,27 +148,41 @@ class RedisBackend(Backend):
     async def close(self) -> None:
         await self._follower.close()
         await self._pool.close()
+        if self._sentinels:
+            await self._sentinels.close()
 
     async def inspect(self) -> list[Finding]:
-        return await self._pool.call(examine)
+        findings = await self._pool.call(examine)
+        return findings + await self._sentinels.inspect() if self._sentinels else findings
 
     def _request(self, operation: str, *arguments: _Word) -> Callable[[Connection], Any]:
-        words = operation, secrets.token_hex(8), KEPT, *arguments
-        return lambda connection: connection.script(self._root, *words)
+        return partial(self._ask, operation, secrets.token_hex(8), arguments=arguments)
+
+    async def _ask(
+        self, operation: str, nonce: str, connection: Connection, arguments: Sequence[_Word] = ()
+    ) -> Any:
+        named = connection.named
+        failover = named.failover if named else ""
+        answer = await connection.script(self._root, operation, nonce, KEPT, failover, *arguments)
+        if self._sentinels and named:
+            await self._sentinels.confirm(named)
+        return answer
 
     async def _run(self, operation: str, *arguments: _Word) -> Any:
         return await self._pool.call(self._request(operation, *arguments))
 
-    async def _connect(self, endpoint: Endpoint) -> Connection:
-        login = self._address.user, self._address.password()
-        connection = await Connection(endpoint, self._database, *login).open(self._tls)
-        try:
-            # A replica fails this, so of several endpoints we settle on the primary.
-            await self._request("hello")(connection)
-        except BaseException:
-            await connection.close()
-            raise
+    async def _connect(self) -> Connection:
+        if not self._sentinels:
+            greeting = "greet" if len(self._endpoints) > 1 else "hello"
+            return await only_primary(self._endpoints, self._open, partial(self._ask, greeting))
+        named = await self._sentinels.primary()
+        connection = await self._open(named.endpoint)
+        connection.named = named
         return connection
+
+    async def _open(self, endpoint: Endpoint) -> Connection:
+        login = self._address.user, await asyncio.to_thread(self._address.password)
+        return await Connection(endpoint, self._database, *login).open(self._tls)
 
     async def _poll(self, seen: int | None) -> Changes:
         epoch, revision, log, left = await self._run("poll", "" if seen is None else seen)

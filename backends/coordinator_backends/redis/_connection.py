@@ -9,24 +9,23 @@ from contextlib import contextmanager, suppress
 from importlib.resources import files
 from typing import Any, Self
 
-from coordinator._errors import ConfigError, CoordinatorError, Unavailable
-from coordinator._model import printable
-from coordinator.backend import Endpoint
+from coordinator import ConfigError, CoordinatorError, Unavailable
+from coordinator._sentinels import ADVICE, Primary
+from coordinator.backend import Endpoint, how_to_install, printable
 from coordinator_backends._tls import Tls, refusal
 
 try:
     import redis.asyncio
     from redis import exceptions
 except ImportError as error:
-    raise ConfigError(
-        "a Redis store needs redis-py: install 'fenced-coordinator[redis]'"
-    ) from error
+    raise ConfigError(f"a Redis store needs redis-py: {how_to_install('redis')}") from error
 
 _SCRIPT = files(__package__).joinpath("store.lua").read_bytes()
 _DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
+_DENIED = re.compile("ACL: |.*The user executing the script")  # from Redis 7.2, and before
 
 
-class _Wire(redis.asyncio.Connection):
+class _PlainConnection(redis.asyncio.Connection):
     """redis-py's plainest connection, which never repeats a command, with our TLS context."""
 
     tls: ssl.SSLContext | None = None
@@ -36,9 +35,21 @@ class _Wire(redis.asyncio.Connection):
 
 
 class Connection:
-    def __init__(self, endpoint: Endpoint, database: int, user: str | None, password: str | None):
-        self._name = f"Redis at {endpoint}"
-        self._wire = _Wire(
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        database: int,
+        user: str | None,
+        password: str | None,
+        *,
+        sentinel: bool = False,
+    ) -> None:
+        self.endpoint = endpoint
+        self.named: Primary | None = None
+        """What the Sentinels said, if they led us here."""
+        self._sentinel = sentinel
+        self._name = f"{'the Sentinel' if sentinel else 'Redis'} at {endpoint}"
+        self._raw = _PlainConnection(
             host=endpoint.host,
             port=endpoint.port,
             db=database,
@@ -53,9 +64,9 @@ class Connection:
     async def open(self, tls: Tls | None) -> Self:
         try:
             if tls:
-                self._wire.tls = await asyncio.to_thread(tls.context)
+                self._raw.tls = await asyncio.to_thread(tls.context)
             with self._explained():
-                await self._wire.connect()  # type: ignore[no-untyped-call]
+                await self._raw.connect()  # type: ignore[no-untyped-call]
         except BaseException:
             await self.close()
             raise
@@ -78,14 +89,14 @@ class Connection:
             await self._exchange("SUBSCRIBE", channel)
             while True:
                 notify()
-                await self._wire.read_response()
+                await self._raw.read_response()
 
     async def close(self) -> None:
-        await self._wire.disconnect(nowait=True)
+        await self._raw.disconnect(nowait=True)
 
     async def _exchange(self, *words: str | bytes | int) -> Any:
-        await self._wire.send_command(*words)
-        return await self._wire.read_response()
+        await self._raw.send_command(*words)
+        return await self._raw.read_response()
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -96,20 +107,25 @@ class Connection:
 
     def _explain(self, error: Exception) -> CoordinatorError:
         # Redis quotes the arguments of a command that it does not know, and AUTH's is a password.
-        words = printable(re.split(" script: |, with args ", str(error))[0].rstrip("."))
+        text = str(error).replace("ACL failure in script: ", "ACL: ")
+        words = printable(re.split(" script: |, with args ", text)[0].rstrip("."))
         cause = error if isinstance(error, ssl.SSLError) else error.__context__
         if isinstance(cause, ssl.SSLError) and (problem := refusal(cause)):
             return ConfigError(f"cannot connect to {self._name}: {problem}")
         if isinstance(error, exceptions.ReadOnlyError) or "READONLY" in words:
             return Unavailable(f"{self._name} is a replica: the URL must lead to the primary")
-        if isinstance(error, exceptions.AuthenticationError):
+        if self._sentinel and isinstance(
+            error, exceptions.AuthenticationError | exceptions.ResponseError
+        ):
+            advice = ADVICE
+        elif isinstance(error, exceptions.AuthenticationError):
             advice = "check the user and the password"
-        elif isinstance(error, exceptions.NoPermissionError) or "executing the script" in words:
+        elif isinstance(error, exceptions.NoPermissionError) or _DENIED.match(words):
             advice = "the user needs to run scripts, and to read and write the keys coordinator:*"
         elif words.startswith("unknown command"):
-            advice = "check that the URL names a server, not a Sentinel, with that command enabled"
+            advice = "enable that command or, if this is a Sentinel, add ?sentinel=NAME to the URL"
         elif words.startswith("FORMAT"):
-            advice = "upgrade fenced-coordinator on this node"
+            advice = "upgrade coordinator on this node"
         elif "DB index" in words or "cluster mode" in words:
             advice = "check the database's number in the URL"
         elif isinstance(error, exceptions.AskError) or "MOVED" in words or "Hash slot" in words:

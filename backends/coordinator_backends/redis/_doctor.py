@@ -1,18 +1,38 @@
 """What `coordinator doctor` asks of Redis."""
 
-from coordinator._errors import CoordinatorError
+from coordinator import CoordinatorError
 from coordinator.backend import Finding
 from coordinator_backends.redis._connection import Connection
 
 
 async def examine(connection: Connection) -> list[Finding]:
+    return [*await _settings(connection), *await _unasked_sentinels(connection)]
+
+
+async def _unasked_sentinels(connection: Connection) -> list[Finding]:
+    """Each Sentinel subscribes to this channel on every server that it monitors."""
+    try:
+        _, watching = await connection.command("PUBSUB", "NUMSUB", "__sentinel__:hello")
+    except CoordinatorError:
+        return []
+    if connection.named or not watching:
+        return []
+    detail = "Sentinels monitor this server, but are not asked: a deposed primary may be believed"
+    advice = "list the Sentinels in the URL instead, and add ?sentinel=NAME"
+    return [Finding("sentinel", "warning", detail, advice)]
+
+
+async def _settings(connection: Connection) -> list[Finding]:
     try:
         lines = (await connection.command("INFO")).decode(errors="replace").splitlines()
     except CoordinatorError as error:
         return [Finding("settings", "warning", str(error), "run doctor as a user with +info")]
     info = {name: value for name, _, value in (line.partition(":") for line in lines)}
+    # Valkey also gives a redis_version: the one that it was forked from.
+    product = "Valkey" if "valkey_version" in info else "Redis"
+    version = info.get(f"{product.lower()}_version")
     findings = [
-        Finding("server", "ok", f"Redis {info.get('redis_version')}, a primary"),
+        Finding("server", "ok", f"{product} {version}, a primary"),
         _eviction(info),
         _persistence(info, await _fsync(connection)),
         _replication(info),

@@ -1,13 +1,14 @@
 -- Every operation on a namespace, each one atomic.
 -- KEYS[1] is the namespace's own hash, and the prefix of its other keys:
 --
---   (itself)          hash    format, epoch, revision
+--   (itself)          hash    format, epoch, revision; under Sentinel also failover, promoted
 --   :lease:ID         string  expires with the lease, and holds its owner's token
 --   :deadlines        zset    lease ids, by when they expire
 --   :tickets:ID       hash    election -> the value of that lease's ticket
 --   :queue:ELECTION   zset    lease ids, by token
 --   :elections        set     those with a ticket
 --   :records:FOLDER   hash    key -> version, then value
+--   :greeting:ID      hash    for a few seconds, how often one search for the primary came here
 --   :changes          stream  what each revision changed
 --
 -- Only a lease's key expires. Its tickets go when a script finds its deadline passed, so a key
@@ -15,10 +16,12 @@
 
 local FORMAT = 1
 local VERSION = 24 -- characters
+local LEAP = 1000000 -- more revisions than a promoted replica is taken to lack
 local root, operation, nonce, kept = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
+local failover = tonumber(ARGV[4]) -- the Sentinels' count of failovers, if they were asked
 local call = redis.call
 
-local taken = 3
+local taken = 4
 local function take()
   taken = taken + 1
   return ARGV[taken]
@@ -44,7 +47,9 @@ local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local revision
 local function begin()
   if not revision then
-    call('HSETNX', root, 'format', FORMAT)
+    if call('HSETNX', root, 'format', FORMAT) == 1 and failover then
+      call('HSET', root, 'failover', failover)
+    end
     call('HSETNX', root, 'epoch', nonce)
     revision = digits(call('HINCRBY', root, 'revision', 1))
   end
@@ -83,9 +88,35 @@ local function version(name)
   return (call('HGET', records(name), name) or ''):sub(1, VERSION)
 end
 
+local function lifetime(lease) return tonumber(lease:match('t(%d+)$') or 0) end
+
+-- A write that changes nothing. A replica refuses it. A full server takes it, and with it the
+-- script's later writes.
+local function touch() call('DEL', key('nothing')) end
+
+-- A promoted replica may lack the last writes of the old primary, whose answers were believed until
+-- now at the latest. So make up for whatever tokens, renewals and tickets those writes held.
+local function take_over()
+  local known = tonumber(call('HGET', root, 'failover') or 0)
+  if not failover or failover == known or call('EXISTS', root) == 0 then return end
+  touch()
+  call('HINCRBY', root, 'revision', digits(LEAP * math.max(failover - known, 1)))
+  for _, lease in ipairs(call('ZRANGE', key('deadlines'), 0, -1)) do
+    call('ZADD', key('deadlines'), 'GT', digits(now + lifetime(lease)), lease)
+  end
+  call('HSET', root, 'failover', failover, 'promoted', digits(now)) -- see join
+end
+
 local operations = {}
 
 function operations.hello() return 1 end
+
+function operations.greet()
+  touch()
+  local count = call('HINCRBY', key('greeting', nonce), 'count', 1)
+  call('PEXPIRE', key('greeting', nonce), 5000)
+  return count
+end
 
 function operations.grant()
   local lease, owner, ttl = take(), take(), take()
@@ -112,6 +143,9 @@ end
 function operations.join()
   local lease, owner, tickets = take(), take(), {}
   if not owns(lease, owner) then return 0 end
+  -- A new ticket could lead at once, beside a leader whose ticket this server never got.
+  local since = now - (call('HGET', root, 'promoted') or 0)
+  if since >= 0 and since < lifetime(lease) then return -1 end
   for _ in each() do
     local election, value = take(), take()
     local token = call('ZSCORE', key('queue', election), lease)
@@ -213,12 +247,12 @@ local format = tonumber(call('HGET', root, 'format') or FORMAT)
 if format > FORMAT then
   return redis.error_reply('FORMAT the namespace has format ' .. format .. ', and we read ' .. FORMAT)
 end
+take_over()
 for _, lease in ipairs(call('ZRANGEBYSCORE', key('deadlines'), '-inf', '(' .. digits(now))) do
   finish(lease)
 end
 publish()
 local answer = operations[operation]()
 publish()
--- A write that changes nothing: a replica refuses it, and so never answers from the past.
-call('DEL', key('nothing'))
+touch() -- so that a replica never answers from the past
 return answer

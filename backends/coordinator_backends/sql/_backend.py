@@ -1,4 +1,4 @@
-"""Leases, tickets and records in SQL that SQLite and PostgreSQL both accept.
+"""Leases, tickets and records in SQL that SQLite, PostgreSQL and MySQL all accept.
 
 Every write is a *script*: statements that the database runs to the end, as one transaction, with
 no turn for Python in between. So a client that stalls is not holding a lock when it does.
@@ -14,7 +14,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from coordinator._errors import Unavailable
+from coordinator import Unavailable
 from coordinator.backend import (
     Backend,
     Change,
@@ -29,12 +29,16 @@ from coordinator.backend import (
     Topic,
     Write,
 )
-from coordinator_backends._changes import KEPT, Changes, Follower, entry
-from coordinator_backends.sql._schema import rows, text
+from coordinator_backends._changes import KEPT, Changes, Follower, entry, written
+from coordinator_backends.sql._tables import text
 
 Rows: TypeAlias = list[tuple[Any, ...]]
 
 MICROSECONDS = 1_000_000
+
+
+class NoTables(Unavailable):
+    """Nobody has written to this database yet. The failed statements changed nothing."""
 
 
 class SqlBackend(Backend):
@@ -70,6 +74,23 @@ class SqlBackend(Backend):
     def _poll_interval(self, advisory: bool) -> float:
         """Seconds between polls, given whether any lease is tied to an advisory lock."""
 
+    def _rows(self, items: Sequence[Sequence[str]]) -> str:
+        """Literals as a table `v`, with the columns column1, column2 and so on."""
+        listed = ", ".join(f"({', '.join(item)})" for item in items)
+        return f"(VALUES {listed}) AS v"
+
+    def _or_update(self, key: str) -> str:
+        """After an INSERT, and before the assignments to a row that is already there."""
+        return f"ON CONFLICT ({key}) DO UPDATE SET"
+
+    def _new_value(self) -> str:
+        """In those assignments, the value that a record was to be inserted with."""
+        return "excluded.value"
+
+    def _or_keep(self, table: str) -> str:
+        """The end of an INSERT that leaves such a row as it is."""
+        return "ON CONFLICT DO NOTHING"
+
     def _dead(self) -> str:
         """The condition under which a lease's row is due for deletion."""
         return f"expires < {self._now()}"
@@ -103,19 +124,19 @@ class SqlBackend(Backend):
     async def join(self, lease: Lease, joins: Sequence[Join]) -> list[Ticket]:
         if not joins:
             return []
-        wanted = rows((text(join.election), self._bytes(join.value)) for join in joins)
+        wanted = self._rows([(text(join.election), self._bytes(join.value)) for join in joins])
         alive = f"SELECT 1 FROM coordinator_store_leases WHERE {self._is(lease)}"
         await self._write(
             f"""INSERT INTO coordinator_store_tickets
             SELECT column1, {self._ns}, {self._revision}, {text(lease.id)}, column2 FROM {wanted}
-            WHERE EXISTS ({alive}) ON CONFLICT DO NOTHING""",
+            WHERE EXISTS ({alive}) {self._or_keep("coordinator_store_tickets")}""",
             self._log([f"queue:{join.election}" for join in joins], f"EXISTS ({alive})"),
         )
         # Read afterwards: a long answer that we were slow to take would keep the script's lock.
         found, lives = await self._select(
             [
                 f"""SELECT election, lease, token, value FROM coordinator_store_tickets
-                WHERE lease = {text(lease.id)}
+                WHERE lease = {text(lease.id)} AND {self._ours}
                 AND election IN ({", ".join(text(join.election) for join in joins)})""",
                 alive,
             ]
@@ -132,7 +153,7 @@ class SqlBackend(Backend):
             return []
         found = await self._select_live(
             f"""SELECT t.election, t.lease, t.token, ahead.lease, ahead.token, ahead.value
-            FROM {_ticket_rows(tickets)} CROSS JOIN coordinator_store_tickets t
+            FROM {self._rows(_ticket_rows(tickets))} CROSS JOIN coordinator_store_tickets t
             LEFT JOIN coordinator_store_tickets ahead
             ON ahead.election = t.election AND ahead.{self._ours} AND ahead.token = (
                 SELECT max(token) FROM coordinator_store_tickets
@@ -156,7 +177,7 @@ class SqlBackend(Backend):
     async def get(self, keys: Sequence[str]) -> list[Record | None]:
         if not keys:
             return []
-        found = await self._records(f"key IN ({', '.join(map(text, keys))})")
+        found = await self._records(f'"key" IN ({", ".join(map(text, keys))})')
         return [found.get(key) for key in keys]
 
     async def read(self, folder: str) -> list[Record]:
@@ -164,7 +185,7 @@ class SqlBackend(Backend):
         return [found[key] for key in sorted(found)]
 
     async def _records(self, condition: str) -> dict[str, Record]:
-        query = f"""SELECT key, value, version FROM coordinator_store_records
+        query = f"""SELECT "key", value, version FROM coordinator_store_records
             WHERE {condition} AND {self._ours}"""
         (found,) = await self._select([query])
         return {row[0]: Record(*row) for row in found}
@@ -184,14 +205,15 @@ class SqlBackend(Backend):
         ]:
             script.append(
                 f"""INSERT INTO coordinator_store_records
-                SELECT column1, {self._ns}, column2, {text(version)}, column3 FROM {rows(puts)}
-                WHERE {self._passed} ON CONFLICT (key, namespace)
-                DO UPDATE SET version = excluded.version, value = excluded.value"""
+                SELECT column1, {self._ns}, column2, {text(version)}, column3
+                FROM {self._rows(puts)} WHERE {self._passed}
+                {self._or_update('"key", namespace')}
+                version = {text(version)}, value = {self._new_value()}"""
             )
         if deleted := [text(write.key) for write in writes if write.value is None]:
             script.append(
                 f"""DELETE FROM coordinator_store_records
-                WHERE key IN ({", ".join(deleted)}) AND {self._ours} AND {self._passed}"""
+                WHERE "key" IN ({", ".join(deleted)}) AND {self._ours} AND {self._passed}"""
             )
         script += [
             f"""DELETE FROM coordinator_store_tickets WHERE election = {text(ticket.election)}
@@ -199,14 +221,8 @@ class SqlBackend(Backend):
             for ticket in leaving
         ]
         entries = [*(entry(write.key) for write in writes), *map(entry, leaving)]
-        if not await self._write(*script, self._log(entries, self._passed)):
-            return None
-        return [
-            Record(change.key, change.value, version)
-            if isinstance(change, Write) and change.value is not None
-            else None
-            for change in changes
-        ]
+        passed = await self._write(*script, self._log(entries, self._passed))
+        return written(changes, version) if passed else None
 
     def _check(self, writes: Sequence[Write], guards: Sequence[Guard]) -> str:
         """Judge every condition once, and leave the verdict where the later statements see it."""
@@ -215,16 +231,16 @@ class SqlBackend(Backend):
         versions = [(record.key, record.version) for record in records]
         versions += [(write.key, write.replaces and write.replaces.version) for write in writes]
         if versions:
+            expected = [(text(key), text(str(version or ""))) for key, version in versions]
             conditions.append(
-                f"""NOT EXISTS (SELECT 1
-                FROM {rows((text(key), text(str(version or ""))) for key, version in versions)}
+                f"""NOT EXISTS (SELECT 1 FROM {self._rows(expected)}
                 WHERE column2 <> coalesce((SELECT version FROM coordinator_store_records
-                    WHERE key = column1 AND {self._ours}), ''))"""
+                    WHERE "key" = column1 AND {self._ours}), ''))"""
             )
         if tickets := [guard for guard in guards if isinstance(guard, Ticket)]:
             conditions.append(
                 f"""{len(tickets)} = (SELECT count(*)
-                FROM {_ticket_rows(tickets)} CROSS JOIN coordinator_store_tickets t
+                FROM {self._rows(_ticket_rows(tickets))} CROSS JOIN coordinator_store_tickets t
                 WHERE {self._ours} AND {_SAME_TICKET})"""
             )
         verdict = " AND ".join(conditions)
@@ -249,16 +265,18 @@ class SqlBackend(Backend):
 
     def _log(self, entries: Sequence[str], condition: str) -> str:
         return f"""INSERT INTO coordinator_store_changes
-            SELECT {self._ns}, {self._revision}, column1 FROM {rows([text(e)] for e in entries)}
-            WHERE {condition} ON CONFLICT DO NOTHING"""
+            SELECT {self._ns}, {self._revision}, column1
+            FROM {self._rows([[text(each)] for each in entries])}
+            WHERE {condition} {self._or_keep("coordinator_store_changes")}"""
 
     async def _write(self, *statements: str, ending: str = "FALSE") -> bool:
         """Take the namespace's turn, end the leases that are due, then run the statements."""
         changed = await self._run(
             [
-                f"""INSERT INTO coordinator_store_namespaces AS n
+                f"""INSERT INTO coordinator_store_namespaces
                 VALUES ({self._ns}, {text(secrets.token_hex(8))}, 1, FALSE)
-                ON CONFLICT (namespace) DO UPDATE SET revision = n.revision + 1""",
+                {self._or_update("namespace")}
+                revision = coordinator_store_namespaces.revision + 1""",
                 f"""DELETE FROM coordinator_store_changes
                 WHERE {self._ours} AND revision = {self._revision} - {KEPT}""",
                 # Marked first, so that the tickets logged are exactly the tickets deleted.
@@ -266,7 +284,7 @@ class SqlBackend(Backend):
                 WHERE {self._ours} AND ({ending} OR {self._dead()})""",
                 f"""INSERT INTO coordinator_store_changes
                 SELECT {self._ns}, {self._revision}, 'queue:' || election || '#' || token
-                FROM coordinator_store_tickets WHERE lease IN (
+                FROM coordinator_store_tickets WHERE {self._ours} AND lease IN (
                     SELECT id FROM coordinator_store_leases WHERE {self._ours} AND expires = -1)""",
                 f"DELETE FROM coordinator_store_leases WHERE {self._ours} AND expires = -1",
                 *statements,
@@ -288,7 +306,7 @@ class SqlBackend(Backend):
         after = "n.revision" if seen is None else seen
         leases, log = await self._select(
             [
-                f"""SELECT count(*) FILTER (WHERE {self._dead()}), count(advisory),
+                f"""SELECT count(CASE WHEN {self._dead()} THEN 1 END), count(advisory),
                 min(expires) - {self._now()} FROM coordinator_store_leases WHERE {self._ours}""",
                 f"""SELECT epoch, n.revision, entry FROM coordinator_store_namespaces n
                 LEFT JOIN coordinator_store_changes c ON c.{self._ours} AND c.revision > {after}
@@ -308,8 +326,8 @@ class SqlBackend(Backend):
 _SAME_TICKET = "t.election = column1 AND t.lease = column2 AND t.token = column3"
 
 
-def _ticket_rows(tickets: Sequence[Ticket]) -> str:
-    return rows((text(t.election), text(t.key), f"{t.token:d}") for t in tickets)
+def _ticket_rows(tickets: Sequence[Ticket]) -> list[tuple[str, str, str]]:
+    return [(text(t.election), text(t.key), f"{t.token:d}") for t in tickets]
 
 
 def _ticket(election: str, lease: str, token: int, value: bytes) -> Ticket:

@@ -11,37 +11,31 @@ ADVISORY_BEHIND_POOLER = (
 _SETTINGS = """SELECT current_setting('server_version'), current_setting('fsync'),
     current_setting('autovacuum'), current_setting('synchronous_standby_names'),
     current_setting('synchronous_commit'), (SELECT count(*) FROM pg_stat_replication)"""
+_NO_FSYNC = Finding(
+    "durability",
+    "warning",
+    "fsync is off, so a power cut can take back tokens and slots (promises 1 and 4)",
+    "set fsync = on",
+)
+_NO_AUTOVACUUM = Finding(
+    "autovacuum",
+    "warning",
+    "autovacuum is off, and every renewal leaves a dead row",
+    "set autovacuum = on, or vacuum the tables coordinator_store_* every few minutes",
+)
 
 
 async def examine(connection: Connection, advisory: bool) -> list[Finding]:
-    ((version, fsync, autovacuum, named, commit, standbys),) = (await connection.send([_SETTINGS]))[
-        0
-    ]
+    ((settings,),) = await connection.send([_SETTINGS])
+    version, fsync, autovacuum, named, commit, standbys = settings
+    pooler = "behind a pooler: changes are found by polling, without LISTEN"
     return [
         Finding("server", "ok", f"PostgreSQL {version}, accepting writes"),
-        Finding("durability", "ok", "commits are flushed to disk")
-        if fsync == "on"
-        else Finding(
-            "durability",
-            "warning",
-            "fsync is off, so a power cut can take back tokens and slots (promises 1 and 4)",
-            "set fsync = on",
-        ),
+        Finding("durability", "ok", "commits are flushed to disk") if fsync == "on" else _NO_FSYNC,
         _replication(standbys, synchronous=bool(named) and commit != "local"),
-        Finding("autovacuum", "ok", "on")
-        if autovacuum == "on"
-        else Finding(
-            "autovacuum",
-            "warning",
-            "autovacuum is off, and every renewal leaves a dead row",
-            "set autovacuum = on, or vacuum the tables coordinator_store_* every few minutes",
-        ),
+        Finding("autovacuum", "ok", "on") if autovacuum == "on" else _NO_AUTOVACUUM,
         Finding(
-            "pooler",
-            "ok",
-            "behind a pooler: changes are found by polling, without LISTEN"
-            if connection.pooled
-            else "none: changes are announced by NOTIFY",
+            "pooler", "ok", pooler if connection.pooled else "none: changes are announced by NOTIFY"
         ),
         _liveness(advisory, connection.pooled),
     ]

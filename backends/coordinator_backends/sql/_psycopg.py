@@ -2,25 +2,29 @@
 
 import asyncio
 import re
+import selectors
 import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
-from coordinator._errors import ConfigError, CoordinatorError, Unavailable
-from coordinator._model import printable
-from coordinator.backend import Endpoint
-from coordinator_backends.sql import _schema
-from coordinator_backends.sql._backend import Rows
+from coordinator import ConfigError, CoordinatorError, Unavailable
+from coordinator.backend import Endpoint, how_to_install, printable
+from coordinator_backends._pool import ClosedWhileIdle
+from coordinator_backends.sql import _tables
+from coordinator_backends.sql._backend import NoTables, Rows
 
 try:
     import psycopg
 except ImportError as error:
-    raise ConfigError(
-        "a PostgreSQL store needs psycopg: install 'fenced-coordinator[postgres]'"
-    ) from error
+    raise ConfigError(f"a PostgreSQL store needs psycopg: {how_to_install('postgres')}") from error
 
 T = TypeVar("T")
+
+STAY_OPEN = (
+    "SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'idle_session_timeout'"
+)
+"""For a session whose job is to wait. PostgreSQL 13 lacks the setting."""
 
 # libpq gives no SQLSTATE for a failure to connect, only its own words or the server's.
 _REFUSALS = {
@@ -35,10 +39,6 @@ _REFUSALS = {
         "check the URL's options"
     ),
 }
-
-
-class NoTables(Unavailable):
-    """Nobody has written to this database yet. The failed statements changed nothing."""
 
 
 class Connection:
@@ -69,11 +69,18 @@ class Connection:
             # A pooler makes up the process id that it announces at login.
             self.pooled = pid != raw.info.backend_pid
             if exists:
-                _schema.check_format((await self.send([_schema.READ_FORMAT]))[0][0][0], name)
+                _tables.check_format((await self.send([_tables.READ_FORMAT]))[0][0][0], name)
         except BaseException:
             await self.close()
             raise
         return self
+
+    def check_open(self) -> None:
+        """An idle session is sent next to nothing but the news of its end."""
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._raw.fileno(), selectors.EVENT_READ)
+            if selector.select(0):
+                raise ClosedWhileIdle(f"{self._name} closed the connection")
 
     async def send(self, statements: Sequence[str]) -> list[Rows]:
         """Run statements as one transaction. Each gives its rows, or else one row: its row count.
@@ -99,7 +106,7 @@ class Connection:
                 if notification.payload == payload:
                     notify()
 
-        await self.send([f"LISTEN {channel}"])
+        await self.send([STAY_OPEN, f"LISTEN {channel}"])
         notify()
         await self._guard(hear)
 

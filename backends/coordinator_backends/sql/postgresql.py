@@ -1,19 +1,23 @@
 """PostgreSQL as a store. Leases run on the database's clock."""
 
+import asyncio
 import logging
 import re
 import secrets
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
 from coordinator.backend import Address, Endpoint, Finding, Lease
 from coordinator_backends import _tls
 from coordinator_backends._pool import Pool
-from coordinator_backends.sql import _postgresql_doctor, _schema
-from coordinator_backends.sql._backend import MICROSECONDS, Rows, SqlBackend
-from coordinator_backends.sql._psycopg import Connection, NoTables
+from coordinator_backends.sql import _postgresql_doctor, _tables
+from coordinator_backends.sql._backend import MICROSECONDS, NoTables, Rows, SqlBackend
+from coordinator_backends.sql._psycopg import STAY_OPEN, Connection
 
 __all__ = ["PostgresBackend"]
+
+T = TypeVar("T")
 
 _CHANNEL = "coordinator_store"
 _CREATION_LOCK = 0x636F6F7264696E61
@@ -73,13 +77,7 @@ class PostgresBackend(SqlBackend):
             self._warned = True
             return None
         key = secrets.randbits(63)
-        await connection.send(
-            [
-                "SELECT set_config(name, '0', false) FROM pg_settings"
-                " WHERE name = 'idle_session_timeout'",
-                f"SELECT pg_advisory_lock({key})",
-            ]
-        )
+        await connection.send([STAY_OPEN, f"SELECT pg_advisory_lock({key})"])
         return key
 
     async def _unlock(self) -> None:
@@ -93,7 +91,7 @@ class PostgresBackend(SqlBackend):
         await super().revoke(lease)
 
     async def inspect(self) -> list[Finding]:
-        return await self._pool.call(lambda c: _postgresql_doctor.examine(c, self._advisory))
+        return await self._call(lambda c: _postgresql_doctor.examine(c, self._advisory))
 
     async def close(self) -> None:
         await super().close()
@@ -122,11 +120,11 @@ class PostgresBackend(SqlBackend):
             except NoTables:
                 return [[] for _ in queries]
 
-        return await self._pool.call(select)
+        return await self._call(select)
 
     async def _run(self, script: Sequence[str]) -> bool:
-        script = [f"NOTIFY {_CHANNEL}, {_schema.text(self.namespace)}", *script]
-        return await self._pool.call(lambda connection: _transact(connection, script))
+        script = [f"NOTIFY {_CHANNEL}, {_tables.text(self.namespace)}", *script]
+        return await self._call(lambda connection: _transact(connection, script))
 
     async def _run_renewal(self, statement: str, ttl: float) -> bool:
         return await self._pool.renew(lambda connection: _transact(connection, [statement]), ttl)
@@ -142,8 +140,15 @@ class PostgresBackend(SqlBackend):
         finally:
             self._listening = False
 
+    async def _call(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+        async def if_open(connection: Connection) -> T:
+            connection.check_open()
+            return await work(connection)
+
+        return await self._pool.call(if_open)
+
     async def _connect(self, endpoint: Endpoint) -> Connection:
-        password = self._address.password()
+        password = await asyncio.to_thread(self._address.password)
         return await Connection.open(endpoint, {**self._settings, "password": password})
 
 
@@ -153,7 +158,7 @@ async def _transact(connection: Connection, script: Sequence[str]) -> bool:
         answers = await connection.send(script)
     except NoTables:
         lock = f"SELECT pg_advisory_xact_lock({_CREATION_LOCK})"
-        await connection.send([*_BEGIN, lock, *_schema.tables("BYTEA")])
+        await connection.send([*_BEGIN, lock, *_tables.create("BYTEA")])
         answers = await connection.send(script)
     return bool(answers[-1][0][0])
 

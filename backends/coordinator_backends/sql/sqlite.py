@@ -12,11 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from coordinator._errors import ConfigError, CoordinatorError, Unavailable
+from coordinator import ConfigError, CoordinatorError, Unavailable
 from coordinator.backend import Address, Finding
-from coordinator_backends.sql import _schema
+from coordinator_backends.sql import _tables
 from coordinator_backends.sql._backend import Rows, SqlBackend
-from coordinator_backends.sql._worker import Worker
+from coordinator_backends.sql._sqlite_thread import SqliteThread
 
 __all__ = ["SqliteBackend"]
 
@@ -44,12 +44,13 @@ class SqliteBackend(SqlBackend):
             )
         super().__init__(address.namespace(in_path=False))
         self.path = Path(address.path).absolute()
+        self._sqlite_file = self.path.resolve()
         self._create = address.create
         self._name = f"SQLite store {str(self.path)!r}"
-        self._reader = Worker(self.path, partial(self._connect, "FULL"))
-        self._writer = Worker(self.path, partial(self._connect, "FULL"))
+        self._reader = SqliteThread(self.path, partial(self._connect, "FULL"))
+        self._writer = SqliteThread(self.path, partial(self._connect, "FULL"))
         # A power cut that loses a renewal ends its holder too, so renewals need not wait for disk.
-        self._renewer = Worker(self.path, partial(self._connect, "NORMAL"))
+        self._renewer = SqliteThread(self.path, partial(self._connect, "NORMAL"))
 
     async def inspect(self) -> list[Finding]:
         (verdict,) = await self._select(["PRAGMA quick_check(1)"])
@@ -87,7 +88,7 @@ class SqliteBackend(SqlBackend):
     async def _run_renewal(self, statement: str, ttl: float) -> bool:
         return await self._call(self._renewer, partial(_transact, script=[statement]))
 
-    async def _call(self, worker: Worker, work: Callable[[sqlite3.Connection], T]) -> T:
+    async def _call(self, worker: SqliteThread, work: Callable[[sqlite3.Connection], T]) -> T:
         """Wait for the lock in short tries, so that a cancelled call soon stops asking for it."""
         deadline = time.monotonic() + _LOCK_WAIT
         while True:
@@ -127,13 +128,13 @@ class SqliteBackend(SqlBackend):
                 )
             # In WAL mode a reader, frozen or not, blocks nobody.
             db.execute("PRAGMA journal_mode = WAL").fetchall()
-            _transact(db, _schema.tables("BLOB"))
-        _schema.check_format(db.execute(_schema.READ_FORMAT).fetchall()[0][0], self._name)
+            _transact(db, _tables.create("BLOB"))
+        _tables.check_format(db.execute(_tables.READ_FORMAT).fetchall()[0][0], self._name)
         # The clock is read after the rows, so a lease renewed "later" is from before a reboot.
         # Any other lease from then merely runs out within its TTL.
         leases = db.execute("SELECT id, expires - ttl FROM coordinator_store_leases").fetchall()
         now = _clock()
-        if old := ", ".join(_schema.text(lease) for lease, renewed in leases if renewed > now):
+        if old := ", ".join(_tables.text(lease) for lease, renewed in leases if renewed > now):
             _transact(db, [f"UPDATE coordinator_store_leases SET expires = 0 WHERE id IN ({old})"])
 
     def _explain(self, error: sqlite3.Error) -> CoordinatorError:

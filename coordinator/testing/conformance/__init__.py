@@ -12,20 +12,20 @@ makes up the namespaces, and erases them afterwards. It needs pytest, and no plu
 import pytest
 
 pytest.register_assert_rewrite(
-    *(f"{__name__}._{part}" for part in ("leases", "network", "records", "watches"))
+    *(f"{__name__}._{part}_cases" for part in ("lease", "network", "record", "watch"))
 )
 
-from coordinator.testing.conformance._leases import Leases, Tickets  # noqa: E402
-from coordinator.testing.conformance._network import Network  # noqa: E402
-from coordinator.testing.conformance._records import Connections, Records  # noqa: E402
-from coordinator.testing.conformance._watches import Watches  # noqa: E402
+from coordinator.testing.conformance._lease_cases import LeaseCases, TicketCases  # noqa: E402
+from coordinator.testing.conformance._network_cases import NetworkCases  # noqa: E402
+from coordinator.testing.conformance._record_cases import ConnectionCases, RecordCases  # noqa: E402
+from coordinator.testing.conformance._watch_cases import WatchCases  # noqa: E402
 
 __all__ = ["Conformance", "NetworkConformance"]
 
 
-class Conformance(Leases, Tickets, Records, Watches, Connections):
+class Conformance(LeaseCases, TicketCases, RecordCases, WatchCases, ConnectionCases):
     """What every back end must pass."""
 
 
-class NetworkConformance(Conformance, Network):
+class NetworkConformance(Conformance, NetworkCases):
     """That, and how to fail, for a store whose URL names each host and port."""

@@ -1,0 +1,1 @@
+"""The sync and asyncio interfaces: both are thin layers over the one engine."""

@@ -1,0 +1,1 @@
+"""Leases, tickets and terms. The rules are in `candidate.py`."""

@@ -1,1 +1,0 @@
-"""The engine: one lease, its elections, and the records that they keep."""

@@ -1,1 +1,0 @@
-"""The sync and asyncio interfaces: thin faces of the one engine."""

@@ -1,1 +1,0 @@
-"""Leader-only tasks: claim a slot, run it, record how it ended."""

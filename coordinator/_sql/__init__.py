@@ -1,0 +1,1 @@
+"""Fenced transactions on a user's database, beneath the SQL fences, steps and the queue."""

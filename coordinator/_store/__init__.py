@@ -1,0 +1,1 @@
+"""The coordination store as the rest sees it: batched calls with time limits, and records."""

@@ -1,0 +1,11 @@
+-- The keys of once_for. Apply 0001_step_failures.sql first.
+
+CREATE TABLE coordinator_once (
+    name    text   NOT NULL PRIMARY KEY,
+    value   text,             -- JSON; NULL until the effect's transaction has written it
+    calls   bigint NOT NULL,
+    done_at bigint NOT NULL
+);
+CREATE INDEX coordinator_once_age ON coordinator_once (done_at);
+
+INSERT INTO coordinator_migration VALUES ('once_for');
