@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 
-from coordinator._lab import Etcd, Postgres, Redis, Sandbox, ZooKeeper
+from coordinator._servers import Etcd, Postgres, Redis, Sandbox, ZooKeeper
 
 STORES = ("etcd", "zookeeper")
 
@@ -61,8 +61,11 @@ class Row:
 class Bench(ExitStack):
     """One topic's surroundings. Servers start on first use and end with the topic."""
 
-    def __init__(self, topic, *, quick, stores=STORES, duration=None, on_row=lambda row: None):
+    def __init__(
+        self, topic, *, quick, stores=STORES, duration=None, on_row=lambda row: None, members=1
+    ):
         super().__init__()
+        self.members = members
         self.topic = topic
         self.quick = quick
         self.stores = stores
@@ -72,18 +75,26 @@ class Bench(ExitStack):
     def size(self, full, quick):
         return quick if self.quick else full
 
+    def with_members(self, members):
+        """Surroundings of their own, to be entered, whose stores have this many members."""
+        return Bench(
+            self.topic, quick=self.quick, stores=self.stores, on_row=self._on_row, members=members
+        )
+
     @cached_property
     def sandbox(self):
         return self.enter_context(Sandbox())
 
     @cached_property
     def etcd(self):
-        return self.enter_context(Etcd())
+        return self.enter_context(Etcd(self.members))
 
     @cached_property
     def zookeeper(self):
         # As in production, unlike in tests: writes reach the disk, as etcd's do, and the JIT is on.
-        server = ZooKeeper(config={"forceSync": "yes"}, jvm=["-XX:TieredStopAtLevel=4"])
+        server = ZooKeeper(
+            self.members, config={"forceSync": "yes"}, jvm=["-XX:TieredStopAtLevel=4"]
+        )
         return self.enter_context(server)
 
     @cached_property
@@ -105,6 +116,8 @@ class Bench(ExitStack):
     ):
         """`ours` is a number or samples, and `peer` is a name and the same."""
         name, theirs = (peer[0], Figure.of(peer[1])) if peer else ("", None)
+        if self.members > 1:
+            store = f"{store}, {self.members} members"
         self._on_row(
             Row(self.topic, what, store, unit, Figure.of(ours), name, theirs, by, at_most, at_least)
         )

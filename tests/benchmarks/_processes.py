@@ -10,7 +10,7 @@ import time
 from functools import cache
 from pathlib import Path
 
-from coordinator._engine.stores import open_backend
+from coordinator._store.entry_points import open_backend
 from coordinator.backend import Address
 from tests.support import wait_for
 from tests.support.etcd import Driver

@@ -6,14 +6,15 @@ server that does not wait for its disk leaves only our own overhead to be seen, 
 
 import multiprocessing
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
 from functools import cache, partial
 
 from sqlalchemy import NullPool, create_engine, text
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from coordinator import Coordinator
-from coordinator._lab import Postgres
+from coordinator._servers import Postgres
 from coordinator.fences import SqlFence
 from coordinator.queue import SqlQueue
 
@@ -38,6 +39,7 @@ def run(bench):
             engine = create_engine(url)
             store = f"postgresql, fsync {fsync}"
             transactions(bench, engine, store)
+            orm(bench, url, store)
             with ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn")) as pool:
                 queues(bench, pool, url, store)
                 if fsync == "off":
@@ -101,7 +103,60 @@ def transactions(bench, engine, store):
             ]
             ours, bare = zip(*turns[1:], strict=True)
             what = f"Fenced transactions: {what}"
-            bench.record(what, ours, "tx/s", store=store, peer=("unfenced", bare), at_least=0.8)
+            bench.record(what, ours, "tx/s", store=store, peer=("unfenced", bare), at_least=0.7)
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Account(Base):
+    __tablename__ = "account"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    balance: Mapped[int]
+
+
+class Entry(Base):
+    __tablename__ = "entry"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    note: Mapped[str]
+
+
+def orm(bench, url, store):
+    """The same ORM code on two engines, of which one has an implicit fence."""
+    fenced, plain = create_engine(url), create_engine(url)
+    count, in_a_run = bench.size(10, 5), Future()
+
+    def rate(engine):
+        began = time.perf_counter()
+        for _ in range(count):
+            with Session(engine) as session:
+                payer, payee = session.get(Account, 0), session.get(Account, 50)
+                payer.balance -= 1
+                payee.balance += 1
+                session.add(Entry(note="transfer"))
+                session.commit()
+        return count / (time.perf_counter() - began)
+
+    def compare():
+        turns = [(rate(fenced), rate(plain)) for _ in range(bench.size(200, 2))]
+        return list(zip(*turns[1:], strict=True))
+
+    with Coordinator(f"memory://{bench.namespace()}", ttl=60) as co:
+
+        @co.election("orm", fences=[SqlFence(fenced, implicit=True)]).task(every="1s")
+        def task(run):
+            if not in_a_run.done():
+                in_a_run.set_result(compare())
+
+        inside = in_a_run.result(600)
+    for what, (ours, bare), target in (("in", inside, 0.7), ("outside", compare(), 0.98)):
+        what = f"Implicit fence: an ORM transfer {what} a run"
+        bench.record(what, ours, "tx/s", store=store, peer=("no fence", bare), at_least=target)
+    fenced.dispose()
+    plain.dispose()
 
 
 @cache

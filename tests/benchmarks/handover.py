@@ -13,14 +13,17 @@ SETTLE = 0.05
 
 def run(bench):
     for store in bench.stores:
-        _beside_peers(bench, store)
+        _beside_peers(bench, store, at_most=1.25)
         crowd = bench.size(200, 10)
         few, many = _in_queues(bench, store, 2, crowd)
         what = f"Handover with {crowd} waiting"
         bench.record(what, many, "ms", store=store, peer=("2 waiting", few), at_most=1.5)
+    for store in bench.stores:
+        with bench.with_members(3) as three:
+            _beside_peers(three, store, at_most=None)
 
 
-def _beside_peers(bench, store):
+def _beside_peers(bench, store, at_most):
     rounds = {kind: _rounds(Contest(bench, store, kind, 60)) for kind in ["ours", *PEERS[store]]}
     warm_up = bench.size(20, 2)
     # In turns, so that a change in the machine's load falls on all alike.
@@ -28,7 +31,7 @@ def _beside_peers(bench, store):
     times = dict(zip(rounds, zip(*turns[warm_up:], strict=True), strict=True))
     for peer in PEERS[store]:
         what, theirs = "Resign to successor leading", (peer, times[peer])
-        bench.record(what, times["ours"], "ms", store=store, peer=theirs, at_most=1.25)
+        bench.record(what, times["ours"], "ms", store=store, peer=theirs, at_most=at_most)
 
 
 def _rounds(contest):

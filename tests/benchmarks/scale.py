@@ -4,6 +4,7 @@ import time
 from functools import partial
 from types import SimpleNamespace
 
+from tests.benchmarks._bench import STORES
 from tests.benchmarks._gauges import gauges
 from tests.benchmarks._processes import program
 
@@ -12,10 +13,11 @@ TTL = 4
 
 def run(bench):
     most = bench.size(10_000, 1000)
+    name, joins = f"{most:,} elections", {}
     for store in bench.stores:
         one, ten = (_alone(bench, store, count) for count in (1, 10))
         tenth, full = (_with_failover(bench, store, count) for count in (most // 10, most))
-        record, name = partial(bench.record, store=store), f"{most:,} elections"
+        record, joins[store] = partial(bench.record, store=store), full.join
         record(f"Threads for {name}", full.threads, "", peer=("10", ten.threads), at_most=1)
         record(f"Memory for {name}", full.memory, "MiB", at_most=100)
         what = f"Idle requests a renewal for {name}"
@@ -24,6 +26,9 @@ def run(bench):
         record(f"Joining {name}", full.join, "ms", peer=(fewer, tenth.join), at_most=12)
         record(f"Failing over {name}", full.move, "ms", peer=(fewer, tenth.move), at_most=12)
         record(f"Leases lapsed with {name}", full.lapses, "", at_most=0)
+    if joins.keys() == set(STORES):
+        ours, peer = joins["zookeeper"], ("etcd", joins["etcd"])
+        bench.record(f"Joining {name}", ours, "ms", store="zookeeper", peer=peer, at_most=2)
 
 
 def _lead(bench, store, count, url):

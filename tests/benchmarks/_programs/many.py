@@ -19,7 +19,7 @@ def listen(event, fields):
         os.write(1, b"renewed\n")
 
 
-co._engine.events.listeners.append(listen)
+co._client.events.listeners.append(listen)
 os.write(1, b"ready\n")
 input()
 with co:

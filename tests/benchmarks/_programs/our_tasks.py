@@ -24,7 +24,7 @@ def listen(event, fields):
 
 for index in range(count):
     election.task(every=every, name=f"t{index}")(job)
-co._engine.events.listeners.append(listen)
+co._client.events.listeners.append(listen)
 with co:
     while recorded < count:
         time.sleep(0.05)

@@ -1,0 +1,1 @@
+"""One billing job on coordinator and on its peers, under the same faults: docs/comparison.md."""
