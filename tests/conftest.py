@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import signal
 
 import pytest
 
@@ -19,6 +20,17 @@ def _no_settings_from_the_shell():
             if name.startswith(("COORDINATOR_", "ETCDCTL_")):
                 patch.delenv(name)
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_ignored_signals_from_the_shell():
+    """`nohup` and a script's `&` ignore signals that tests send to the processes they start.
+
+    A new program inherits an ignored signal, but not a handler, so ours does the ignoring.
+    """
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def _shared(name, make):
