@@ -15,6 +15,7 @@ from typing import Any, TypeAlias, TypeVar
 from coordinator._errors import ConfigError
 from coordinator._model import describe
 from coordinator._runtime import clock
+from coordinator._runtime.engine_loop import EngineLoop
 from coordinator._runtime.log_queue import queued_logs
 
 T = TypeVar("T")
@@ -33,10 +34,11 @@ class Closed(ConfigError):
 
 
 class LoopThread:
-    def __init__(self, name: str, *, queue_logs: bool = False) -> None:
+    def __init__(self, name: str, *, engine: bool = False) -> None:
+        kind = EngineLoop if engine else asyncio.SelectorEventLoop
         # With epoll, a forked child would share the set of watched sockets with its parent.
-        self.loop = asyncio.SelectorEventLoop(selectors.PollSelector())
-        serve = queued_logs()(self._serve) if queue_logs else self._serve
+        self.loop = kind(selectors.PollSelector())
+        serve = queued_logs()(self._serve) if engine else self._serve
         self.thread = threading.Thread(target=serve, name=name, daemon=True)
         self.thread.start()
 
@@ -90,7 +92,7 @@ class ThreadRuntime:
     def _loop(self) -> asyncio.AbstractEventLoop:
         if self._closed:
             raise Closed(self._closed)
-        self._engine = self._engine or LoopThread("coordinator", queue_logs=True)
+        self._engine = self._engine or LoopThread("coordinator", engine=True)
         return self._engine.loop
 
     def soon(self, function: Callable[[], object]) -> None:

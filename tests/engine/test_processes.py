@@ -136,3 +136,25 @@ def test_a_tasks_forked_children_can_be_terminated(face):
     with python(code, face) as process:
         out, err = process.communicate(timeout=90)
     assert out == "-15\n" * 4 + "[1, 2]\nNone True\n", err
+
+
+@pytest.mark.parametrize(
+    "store", ["sqlite", "etcd", "zookeeper", "postgresql", "mysql", "redis"], indirect=True
+)
+def test_the_store_can_be_reached_after_the_main_thread_has_returned(store):
+    code = """
+        import sys, threading
+        from coordinator import Coordinator
+
+        def serve():
+            threading.main_thread().join()
+            with co:
+                print(bool(election.wait(30)))
+
+        co = Coordinator(sys.argv[1])
+        election = co.election("e")
+        threading.Thread(target=serve).start()
+    """
+    with python(code, store.replace("127.0.0.1", "localhost")) as process:
+        out, err = process.communicate(timeout=90)
+    assert out == "True\n", err
