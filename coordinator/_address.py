@@ -139,6 +139,7 @@ class Address:
     def passwords(self) -> set[str]:
         """Every password that this process has been given for the store. It does no I/O."""
         known = {self._password or "", os.environ.get("COORDINATOR_PASSWORD", ""), *self._from_file}
+        known |= {value for name, value in self.options.items() if name.endswith("password")}
         # As the URL spells it, too.
         known |= set(re.findall(r"^[^/]*//[^:/?]*:([^/?]*)@", self.url))
         return known - {""}

@@ -7,7 +7,7 @@ MASK = "***"
 LONGEST_SECRET = 1024
 """Where text is cut before it is masked, this much beside the cut may be part of a secret."""
 
-_IN_URL = re.compile(r"(://[^\s:/@]{0,200}:)[^\s/]{1,500}(?=@)|(?i:([?&]password=)[^\s&]+)")
+_IN_URL = re.compile(r"(://[^\s:/@]{0,200}:)[^\s/]{1,500}(?=@)|(?i:([?&]\w{0,30}password=)[^\s&]+)")
 _VALUE = r"""(?:"[^"]*"?|'[^']*'?|[^\s"']+)+"""
 _NAME = r"(?:pass(?:word|wd|phrase)?|pwd|secret|token|key)"
 _IN_COMMAND = re.compile(

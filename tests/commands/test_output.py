@@ -9,8 +9,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from coordinator import ConfigError, Coordinator
+from coordinator._address import Address
+from coordinator._sentinels import Sentinels
 from coordinator._tasks import output
-from coordinator._tasks.masking import mask_command
+from coordinator._tasks.masking import mask, mask_command
 from coordinator._tasks.tail import MAX_RUN_BYTES, Tail
 from coordinator.admin import Admin
 from coordinator.backend import Write
@@ -88,6 +90,19 @@ def test_every_spelling_of_the_stores_password_is_known(tmp_path, monkeypatch):
     assert known(f"etcd://me@127.0.0.1/x?password_file={tmp_path}/secret") == {"from-file"}
     monkeypatch.setenv("COORDINATOR_PASSWORD", "from-variable")
     assert known("etcd://me@127.0.0.1/x") == {"from-variable"}
+
+
+def test_the_sentinels_password_is_known_too(tmp_path):
+    (tmp_path / "secret").write_text("from-file\n")
+    for option, password in [("=p%40ss", "p@ss"), (f"_file={tmp_path}/secret", "from-file")]:
+        address = Address.parse(f"redis://127.0.0.1/0?sentinel=main&sentinel_password{option}")
+        Sentinels(address).login()
+        assert address.passwords() == {password}
+
+
+@pytest.mark.parametrize("option", ["password", "sentinel_password", "sslpassword"])
+def test_a_password_among_the_options_of_any_url_is_masked(option):
+    assert mask(f"x://h?a=1&{option}=p%40ss&b=2", []) == f"x://h?a=1&{option}=***&b=2"
 
 
 def test_it_can_be_turned_off_for_a_node_or_a_task():
