@@ -3,7 +3,6 @@
 import json
 import time
 from contextlib import closing
-from dataclasses import asdict
 
 import click
 
@@ -73,7 +72,7 @@ def queue(
 
 def _show(queues: list[QueueStats], letters: list[DeadLetter], as_json: bool) -> None:
     if as_json:
-        print_json({"queues": [*map(asdict, queues)], "dead_letters": [*map(asdict, letters)]})
+        print_json({"queues": queues, "dead_letters": letters})
         return
     if not queues:
         click.echo("No queue in this database holds a message.")

@@ -86,6 +86,17 @@ def test_dead_letters_are_listed_resent_and_discarded(db, busy, run):
 
 
 @only_sqlite
+def test_a_deeply_nested_dead_letter_is_listed_as_json(db, run):
+    body = json.loads("[" * 600 + "]" * 600)
+    with closing(SqlQueue(db.url, "jobs", attempts=1)) as queue:
+        queue.send(body)
+        queue.handle(lambda message: 1 / 0)
+    code, out, err = run("queue", "jobs", "--database", db.url, "--json")
+    assert code == 0, err
+    assert [letter["body"] for letter in json.loads(out)["dead_letters"]] == [body]
+
+
+@only_sqlite
 def test_an_operator_does_not_take_a_message_with_attempts_left_for_dead(db):
     queue = SqlQueue(db.url, "jobs", attempts=9)
     queue.send(1)
