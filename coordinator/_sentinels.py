@@ -37,11 +37,13 @@ class Primary:
 class Sentinels:
     """Those that a URL with `?sentinel=NAME` lists."""
 
+    PORT = 26379
+
     def __init__(self, address: Address) -> None:
         self.name = address.options.get("sentinel", "")
         if not self.name:
             raise address.error("write sentinel=NAME, with the name in `sentinel monitor NAME`")
-        self.endpoints = list(dict.fromkeys(address.endpoints(26379)))
+        self.endpoints = list(dict.fromkeys(address.endpoints(self.PORT)))
         """Those that last agreed come first."""
         self.majority = len(self.endpoints) // 2 + 1
         # The first still shows the old address while a failover waits for the other replicas.

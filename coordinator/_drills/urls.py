@@ -6,6 +6,7 @@ from urllib.parse import urlencode
 
 from coordinator._address import Address
 from coordinator._errors import ConfigError
+from coordinator._sentinels import Sentinels
 from coordinator._servers.sandbox import HOST
 
 _ALIASES = {"zk": "zookeeper", "rediss": "redis", "postgres": "postgresql", "mariadb": "mysql"}
@@ -34,7 +35,9 @@ def in_namespace(url: str, namespace: str) -> str:
 
 
 def endpoints(url: str) -> list[tuple[str, int]]:
-    return [(e.host, e.port) for e in Address.parse(url).endpoints(PORTS[backend_of(url)])]
+    address = Address.parse(url)
+    port = Sentinels.PORT if Sentinels.of(address) else PORTS[backend_of(url)]
+    return [(e.host, e.port) for e in address.endpoints(port)]
 
 
 def via(url: str, ports: Sequence[int]) -> str:

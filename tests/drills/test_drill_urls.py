@@ -16,3 +16,8 @@ from coordinator._drills import urls
 )
 def test_a_borrowed_store_keeps_its_options_and_never_its_namespace(url, expected):
     assert urls.via(urls.in_namespace(url, "drill"), [9]) == expected
+
+
+def test_a_host_with_no_port_is_relayed_to_the_one_that_the_back_end_would_use():
+    assert urls.endpoints("redis://a/0") == [("a", 6379)]
+    assert urls.endpoints("redis://a,b:1/0?sentinel=main") == [("a", 26379), ("b", 1)]
