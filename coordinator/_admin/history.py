@@ -67,7 +67,8 @@ async def history(client: Client, election: str, wanted: Selection, limit: float
     runs: list[dict[str, Any]] = []
     while True:
         runs = [*(entry for entry in entries if wanted.has_run(entry, standing)), *runs]
-        runs.sort(key=reports.by_slot)
+        if wanted.limit:  # Without one, the order decides nothing until all is read.
+            runs.sort(key=reports.by_slot)
         shown = runs[-wanted.limit :] if wanted.limit else runs
         enough = len(shown) == wanted.limit
         horizon = max(wanted.since or 0, shown[0]["slot"] if enough else 0)
@@ -75,6 +76,7 @@ async def history(client: Client, election: str, wanted: Selection, limit: float
             break
         pages = await within(asyncio.gather(*(pager.read() for pager in behind)), limit)
         entries = [e for p, page in zip(behind, pages, strict=True) for e in named(p.task, page)]
+    shown.sort(key=reports.by_slot)
 
     # A term whose end was never recorded was over by the time that the next began.
     following = [*(term["began"] for term in logged[1:]), None]

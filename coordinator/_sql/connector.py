@@ -322,9 +322,10 @@ class Connector(ABC):
         return f"'{self.name}' lacks the migration {name}: {remedy}"
 
     def _obstacle(self, conn: Connection, migration: Migration) -> str | None:
-        if self.has_table(conn, APPLIED) and not self.may_use(conn, APPLIED, "SELECT"):
+        exists = self.has_table(conn, APPLIED)
+        if exists and not self.may_use(conn, APPLIED, "SELECT"):
             return f"{_grants(migration)}, after applying {path(self.dialect, migration.file)} once"
-        if not self._applied(conn, migration):
+        if not (exists and self._listed(conn, migration)):
             try:
                 with self.atomic(conn, write=True):
                     self.apply(conn, migration)
@@ -338,12 +339,15 @@ class Connector(ABC):
         return _grants(migration)
 
     def _applied(self, conn: Connection, migration: Migration) -> bool:
-        query = f"SELECT 1 FROM {APPLIED} WHERE name = :name"
         return (
             self.has_table(conn, APPLIED)
             and self.may_use(conn, APPLIED, "SELECT")
-            and bool(self.execute(conn, query, name=migration.name).all())
+            and self._listed(conn, migration)
         )
+
+    def _listed(self, conn: Connection, migration: Migration) -> bool:
+        query = f"SELECT 1 FROM {APPLIED} WHERE name = :name"
+        return bool(self.execute(conn, query, name=migration.name).all())
 
     def _by_hand(self, migration: Migration) -> str:
         apply = f"apply {path(self.dialect, migration.file)}"
