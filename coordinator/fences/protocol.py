@@ -11,7 +11,7 @@ from coordinator._election.term import TermState
 from coordinator._model import Fence, Stamp
 from coordinator._tasks.run_state import RunState
 
-__all__ = ["Fence", "Holder", "Stamp"]
+__all__ = ["Fence", "Stamp"]
 
 
 class Holder(Protocol):
