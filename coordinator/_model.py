@@ -139,6 +139,10 @@ def time_text(moment: datetime) -> str:
     return moment.astimezone(UTC).isoformat(timespec=exact).replace("+00:00", "Z")
 
 
+def slot_text(slot: int) -> str:
+    return time_text(to_datetime(slot))
+
+
 def to_ms(moment: datetime) -> int:
     return (moment - _EPOCH) // timedelta(milliseconds=1)
 

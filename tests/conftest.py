@@ -57,6 +57,11 @@ def namespace():
 
 
 @pytest.fixture
+def cluster(coordinator_cluster):
+    return coordinator_cluster
+
+
+@pytest.fixture
 def sandbox():
     with Sandbox() as sandbox:
         yield sandbox

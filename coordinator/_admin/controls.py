@@ -141,7 +141,7 @@ async def trigger(
         request["slot"] = slot
 
     async def last_claimed() -> object:
-        return (await client.records.get(f"{keys.ledgers(election)}/{task}")).body.get(kind)
+        return (await client.records.get(keys.ledger(election, task))).body.get(kind)
 
     async def has_started() -> bool:
         if (claimed := await last_claimed()) in (ours, earlier):

@@ -67,7 +67,7 @@ async def _move(client: Client, election: str, task: str, now: int) -> Realigned
     # Read first, since the leader adds slots after `now` as soon as the cursor has moved.
     ran = (run for run in await reports.runs(client, election, task) if "attempt" in run)
     early = {run["slot"] for run in ran if run["slot"] > now and "trigger" not in run}
-    ledger: Ledger = (await client.records.edit(f"{keys.ledgers(election)}/{task}", move)).body
+    ledger: Ledger = (await client.records.edit(keys.ledger(election, task), move)).body
     if not ledger:
         raise Conflict(f"task {task!r} was deleted meanwhile: run the command again")
     schedule = from_text(ledger["schedule"])

@@ -5,9 +5,8 @@ from typing import cast
 from coordinator._admin import reports
 from coordinator._admin.history import newest_run
 from coordinator._admin.results import LogsResult, RunOutcome
-from coordinator._admin.runs import slot_text
 from coordinator._errors import ConfigError, Conflict
-from coordinator._model import to_datetime
+from coordinator._model import slot_text, to_datetime
 from coordinator._store.client import Client
 from coordinator._tasks import output
 

@@ -64,7 +64,7 @@ async def ledgers_of(
 ) -> dict[str, Ledger]:
     """By task: all of them, or that of `task` alone."""
     if task is not None:
-        ledger = (await client.records.get(f"{keys.ledgers(election)}/{task}")).body
+        ledger = (await client.records.get(keys.ledger(election, task))).body
         return {task: ledger} if ledger else {}
     docs = await client.records.read(keys.ledgers(election), limit)
     return {doc.key.rpartition("/")[2]: doc.body for doc in docs}

@@ -11,7 +11,7 @@ from coordinator._admin.reports import definitions_of, ledgers_of, queue_of
 from coordinator._admin.results import RunRecord
 from coordinator._election.control import Cancel
 from coordinator._errors import ConfigError, Conflict
-from coordinator._model import time_text, to_datetime
+from coordinator._model import slot_text
 from coordinator._steps.passes import RETENTION_MS
 from coordinator._store import keys
 from coordinator._store.client import Client
@@ -19,10 +19,6 @@ from coordinator._tasks.ledger import Entry, Ledger
 from coordinator._tasks.schedule import from_text
 
 POLL = 0.2
-
-
-def slot_text(slot: int) -> str:
-    return time_text(to_datetime(slot))
 
 
 async def _steerable(client: Client, election: str, task: str) -> Ledger | None:

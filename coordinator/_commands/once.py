@@ -72,7 +72,7 @@ class _Once:
     keep_output: KeepOutput
 
     def __post_init__(self) -> None:
-        self._key = f"{keys.ledgers(self.name)}/{TASK}"
+        self._key = keys.ledger(self.name, TASK)
         self._slot = self.schedule.latest(self.arrived) or 0
         self._claiming: asyncio.Task[tuple[HeldLease, Open] | None] | None = None
         self._stopped_by = 0

@@ -17,7 +17,7 @@ from coordinator._admin.results import RunRecord, TaskStatus, TermRecord
 from coordinator._admin.status import read_status
 from coordinator._drills.observations import Attempt, Belief, ObservedTask, Slots
 from coordinator._election.tickets import holder
-from coordinator._model import Leader, to_datetime, to_ms
+from coordinator._model import Leader, slot_text, to_ms
 from coordinator._runtime.threads import LoopThread, ThreadRuntime
 from coordinator._store.client import Client
 from coordinator._tasks.schedule import from_text
@@ -26,11 +26,6 @@ T = TypeVar("T")
 
 LIMIT = 10.0
 _MAX_LISTED = 100_000
-
-
-def slot_text(slot: int) -> str:
-    exact = "milliseconds" if slot % 1000 else "seconds"
-    return to_datetime(slot).isoformat(timespec=exact).replace("+00:00", "Z")
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,12 +14,12 @@ from coordinator._admin.results import TermRecord
 from coordinator._drills import urls
 from coordinator._drills.checker import PATIENCE
 from coordinator._drills.deployment import uninterrupted
-from coordinator._drills.election_view import ElectionView, SeenRun, accounts, slot_text
+from coordinator._drills.election_view import ElectionView, SeenRun, accounts
 from coordinator._drills.observations import AffectedSlot, Fault, History, Unseen, today
 from coordinator._drills.service_drill import IN_YOUR_DATA
 from coordinator._drills.user_commands import Redactor, UserCheck, ending
 from coordinator._errors import ConfigError, CoordinatorError
-from coordinator._model import Leader, some, to_ms
+from coordinator._model import Leader, slot_text, some, to_ms
 from coordinator._servers.sandbox import Errand, Sandbox
 
 LATE = 1.0

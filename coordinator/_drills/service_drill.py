@@ -6,13 +6,14 @@ from dataclasses import replace
 
 from coordinator._drills.causes import likely_cause
 from coordinator._drills.deployment import NODES
-from coordinator._drills.election_view import SeenRun, accounts, slot_text
+from coordinator._drills.election_view import SeenRun, accounts
 from coordinator._drills.harness import Stalled, Stopped
 from coordinator._drills.journal import Point
 from coordinator._drills.observations import Belief, Freeze, History, Unseen
 from coordinator._drills.runs import TERM
 from coordinator._drills.service import ServiceDeployment
 from coordinator._drills.service_driver import FollowedRun, ServiceDriver, Step
+from coordinator._model import slot_text
 
 IN_YOUR_DATA = "this lies in your data, which only --check can judge"
 _NOT_ATTACHED = "the drill could not attach to the service's Python"

@@ -4,6 +4,7 @@ A proxy that swallows traffic still answers TCP's keepalives, and the server's o
 reach us through it. The drivers have no timeout for a reply, so one thread keeps the time.
 """
 
+import asyncio
 import math
 import os
 import socket
@@ -33,6 +34,13 @@ class Cutoff:
     @property
     def running(self) -> bool:
         return self in _timer.running
+
+
+def on_loop(cut: Callable[[], object], seconds: float) -> Cutoff:
+    """For a driver that only its event loop may touch. By its turn, the block may have ended."""
+    soon = asyncio.get_running_loop().call_soon_threadsafe
+    cutoff: Cutoff = Cutoff(lambda: soon(lambda: cutoff.running and cut()), seconds)
+    return cutoff
 
 
 def shut_down(fileno: Callable[[], int]) -> None:

@@ -12,7 +12,6 @@ successor finds its connection and kills it. A check that fails locks the row to
 check has passed, a writer of any term holds a name that every successor knows.
 """
 
-import asyncio
 import hashlib
 import secrets
 import threading
@@ -28,7 +27,7 @@ from coordinator._errors import ConfigError, CoordinatorError, Unavailable
 from coordinator._model import Stamp
 from coordinator._sql import mysql_tables, mysql_urls
 from coordinator._sql.connector import PATIENCE, Connector, Right, entering_of, writers_of
-from coordinator._sql.cutoff import Cutoff
+from coordinator._sql.cutoff import Cutoff, on_loop
 from coordinator._sql.guard import Guard, guards
 from coordinator._sql.mysql_tables import DENIED, FENCED, check_engines, code
 from coordinator._sql.schema import Migration, path
@@ -227,11 +226,7 @@ class MySqlConnector(Connector):
     def within(self, conn: Conn, seconds: float | None = None) -> AbstractContextManager[None]:
         seconds = PATIENCE if seconds is None else seconds
         if self.aio:
-            driver, soon = driver_of(conn), asyncio.get_running_loop().call_soon_threadsafe
-            cutoff: Cutoff = Cutoff(
-                lambda: soon(lambda: cutoff.running and driver.close()), seconds
-            )
-            return cutoff
+            return on_loop(driver_of(conn).close, seconds)
         if not (guard := guards.get(conn)):
             return nullcontext()
         # The blocking drivers do not show their socket, so the server is asked to close it.

@@ -1,6 +1,5 @@
 """Fencing on PostgreSQL. The locks themselves are taken by the functions in ddl/postgresql/."""
 
-import asyncio
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +16,7 @@ from coordinator._errors import ConfigError, Unavailable
 from coordinator._model import Stamp
 from coordinator._sql import postgresql_urls
 from coordinator._sql.connector import PATIENCE, SETTLE, Connector, Right
-from coordinator._sql.cutoff import Cutoff, shut_down
+from coordinator._sql.cutoff import Cutoff, on_loop, shut_down
 from coordinator._sql.guard import Guard, exempt, guards
 from coordinator._sql.schema import PARTS, Migration, path, script
 from coordinator._sql.statements import (
@@ -195,11 +194,7 @@ class PostgresConnector(Connector):
             return nullcontext()
         if self.engine.driver != "asyncpg":
             return Cutoff(partial(shut_down, driver.fileno), seconds)
-        soon = asyncio.get_running_loop().call_soon_threadsafe
-        cutoff: Cutoff = Cutoff(
-            lambda: soon(lambda: cutoff.running and driver.terminate()), seconds
-        )
-        return cutoff
+        return on_loop(driver.terminate, seconds)
 
     def _login_errors(self) -> tuple[type[Exception], ...]:
         """With SQLAlchemy 2.0, a server that is starting or stopping answers with one of these."""

@@ -37,6 +37,10 @@ def ledgers(election: str) -> str:
     return f"{LEDGERS}/{election}"
 
 
+def ledger(election: str, task: str) -> str:
+    return f"{ledgers(election)}/{task}"
+
+
 def pages(election: str, task: str) -> str:
     return f"runs/{election}/{task}"
 

@@ -122,7 +122,7 @@ class Runner:
         leadership, records, name = self._leadership, self._client.records, self.task.policy.name
         election = term.stamp.election
         control = await leadership.control(term)
-        doc = self._doc or await records.get(f"{keys.ledgers(election)}/{name}")
+        doc = self._doc or await records.get(keys.ledger(election, name))
         stored: Ledger | None = doc.body or None
         self.seen = (stored, control.body) if stored else None
         if stored is None:

@@ -16,17 +16,10 @@ from coordinator._tasks.masking import mask, mask_command
 from coordinator._tasks.tail import MAX_RUN_BYTES, Tail
 from coordinator.admin import Admin
 from coordinator.backend import Write
-from coordinator.testing import Cluster
 from tests.support import wait_for
 from tests.support.wrappers import outputs, stored
 
 ONE_SLOT = ("--every", "36500d")
-
-
-@pytest.fixture
-def cluster():
-    with Cluster() as cluster:
-        yield cluster
 
 
 @pytest.fixture

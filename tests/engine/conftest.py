@@ -6,11 +6,6 @@ from coordinator import Coordinator
 
 
 @pytest.fixture
-def cluster(coordinator_cluster):
-    return coordinator_cluster
-
-
-@pytest.fixture
 def node(store):
     """Makes started coordinators on a real store, and stops them afterwards."""
     with ExitStack() as stack:

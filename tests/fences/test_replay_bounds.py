@@ -8,15 +8,8 @@ import pytest
 from coordinator import CoordinatorError, NotLeader
 from coordinator.fences import SqlFence
 from coordinator.queue import SqlQueue
-from coordinator.testing import Cluster
 from tests.fences.test_replays import Card, Declined, crash_once, expire, noting, once_of, pay
 from tests.support.databases import add, only_sqlite
-
-
-@pytest.fixture
-def cluster():
-    with Cluster() as cluster:
-        yield cluster
 
 
 @only_sqlite

@@ -11,7 +11,6 @@ from sqlalchemy import exc
 from coordinator import ConfigError, Coordinator, aio
 from coordinator.fences import FileFence, RedisFence, SqlFence
 from coordinator.queue import AsyncSqlQueue, SqlQueue
-from coordinator.testing import Cluster
 from tests.support import wait_for
 from tests.support.databases import Db, add, only_sqlite
 
@@ -49,12 +48,6 @@ def pay(card_once, wallet_once, card):
 
 def once_of(fence, run):
     return lambda *args, **options: fence.once(run, *args, **options)
-
-
-@pytest.fixture
-def cluster():
-    with Cluster() as cluster:
-        yield cluster
 
 
 def crash_once(cluster, fences, body, election="e", **options):

@@ -10,14 +10,13 @@ from sqlalchemy import create_engine, make_url, text
 
 from coordinator import ConfigError, StaleToken, Unavailable, aio
 from coordinator._sql import postgresql as _postgres
-from coordinator.fences import SqlFence, Stamp
+from coordinator.fences import SqlFence
 from coordinator.queue import AsyncSqlQueue, SqlQueue
 from tests.support import wait_for
 from tests.support.databases import Db, add, disposing
 from tests.support.servers import PgBouncer
 from tests.support.stores import Switch, on_a_loop
 
-STAMP = Stamp("prod", "billing", "origin", 1, "first")
 WAYS = ["psycopg", "psycopg2", "pg8000", "async psycopg", "async asyncpg"]
 every_way = pytest.mark.parametrize("way", WAYS)
 but_pg8000 = pytest.mark.parametrize("way", [way for way in WAYS if way != "pg8000"])

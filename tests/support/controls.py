@@ -24,7 +24,7 @@ class Controls:
 
     @property
     def ledger(self):
-        return self.read(f"{keys.ledgers(self._election)}/{self._task}")
+        return self.read(keys.ledger(self._election, self._task))
 
     def pause(self, seconds=None):
         ends = seconds and self.ms(seconds)
