@@ -51,6 +51,12 @@ def live(url, sandbox, tmp_path, run):
     return ["live", "--url", url, "--election", "billing", "--ttl", "1s"]
 
 
+def wait_for_a_logged_term(url):
+    """A drill knows a leader by its term in the log, which is written just after it begins."""
+    with Admin(url) as admin:
+        wait_for(lambda: admin.history("billing").terms)
+
+
 def test_it_asks_first_and_then_hands_over(run, drill, live):
     said = run("drill", *live, status=2)
     assert "ask one to finish its runs and hand over to t;wo" in said
@@ -102,8 +108,11 @@ def test_it_heals_although_the_store_has_come_to_refuse_it(tmp_path, monkeypatch
         two.election("billing")
         with Admin(url) as admin:
             wait_for(lambda: len(admin.status("billing").elections[0].candidates) == 2)
-        with closing(LiveDrill(plan, print)) as drill, suppress(ConfigError):
-            drill.run(drill.leader())
+        wait_for_a_logged_term(url)
+        with closing(LiveDrill(plan, print)) as drill:
+            leader = drill.leader()
+            with suppress(ConfigError):
+                drill.run(leader)
     assert healed.exists()
 
 
@@ -119,6 +128,7 @@ def test_its_plan_shows_no_secret_of_a_command(tmp_path):
 def test_it_refuses_when_there_is_no_standby(run, url, tmp_path):
     with Coordinator(url) as co:
         co.election("billing").wait(60)
+        wait_for_a_logged_term(url)
         arguments = ["live", "--url", url, "--election", "billing", "--yes"]
         assert "has no standby" in run("drill", *arguments, "--inject", "touch ran", status=2)
     assert not (tmp_path / "ran").exists()
