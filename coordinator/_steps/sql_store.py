@@ -83,6 +83,8 @@ class SqlStepStore:
     records_failures: bool = True
     fenced: Callable[[Connector, Right], AbstractContextManager[Conn]] = fenced
     """Opens each transaction: on a connection of ours, or on that of the user's framework."""
+    aio: bool | None = None
+    """Whether the driver awaits its calls. It must, unless it gives blocking ones a thread."""
 
     def once(
         self,
@@ -195,23 +197,23 @@ class SqlStepStore:
 
     @property
     def failures(self) -> Callable[[], Any]:
-        return self.database.bind(self._failures)
+        return self.database.bind(self._failures, aio=self.aio)
 
     @property
     def retry(self) -> Callable[[], Any]:
-        return self.database.bind(self._retry)
+        return self.database.bind(self._retry, aio=self.aio)
 
     @property
     def abort(self) -> Callable[[], Any]:
-        return self.database.bind(self._abort)
+        return self.database.bind(self._abort, aio=self.aio)
 
     @property
     def reopen(self) -> Callable[[str], Any]:
-        return self.database.bind(self._reopen)
+        return self.database.bind(self._reopen, aio=self.aio)
 
     @property
     def note(self) -> Callable[[str, str], Any]:
-        return self.database.bind(self._note)
+        return self.database.bind(self._note, aio=self.aio)
 
     def _failures(self, db: Connector) -> list[Failure]:
         db.prepare(self.part)

@@ -139,10 +139,10 @@ class Delivery:
                 "use queue.handle(function) in place of receive()"
             )
         self.may_have_steps = True
-        take = self.step_store().once(self.steps, Holding(self), step, fn, undo, aio=aio)
+        take = self.step_store(aio=aio).once(self.steps, Holding(self), step, fn, undo, aio=aio)
         return self.queue.database.bind(take, aio=aio)()
 
-    def step_store(self) -> SqlStepStore:
+    def step_store(self, *, aio: bool) -> SqlStepStore:
         # Its records go when the message does, so it needs no watermark.
         return SqlStepStore(
             id(self.queue),
@@ -155,6 +155,7 @@ class Delivery:
             due_at=self.sent_at,
             # Without a handler, a crash cannot be told from a wish to try a step again.
             records_failures=self.handled,
+            aio=aio,
         )
 
 

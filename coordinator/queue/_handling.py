@@ -64,7 +64,7 @@ def run_handler(db: Connector, delivery: Delivery, handler: Handler) -> Ending:
         finally:
             steps.close()
 
-    driver = Driver(lambda: [delivery.step_store()], call, play)
+    driver = Driver(lambda: [delivery.step_store(aio=db.aio)], call, play)
     # A refusal has been logged, and the message is now its next holder's.
     with suppress(StaleToken):
         if delivery.attempt <= queue.attempts:

@@ -3,10 +3,10 @@
 import asyncio
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
-from sqlalchemy import create_engine
+from sqlalchemy import Engine, create_engine, event
 
 from coordinator import ConfigError, StaleToken
 from coordinator._servers import Relay
@@ -160,6 +160,32 @@ def test_a_coroutine_past_its_timeout_is_cancelled_and_its_steps_are_undone(db, 
         wait_for(lambda: stored(db, "visible_at") == [(None,)])
     assert (cancelled, db.notes()) == ([1], ["step", "undo"])
     assert queue.dead_letters()[0].error == "its handler timed out after 3s"
+
+
+def test_retrying_and_undoing_steps_never_block_the_loop(db, queue):
+    """A blocked loop renews no message, and on SQLite it waits for a lock that it holds itself."""
+    through_asyncio = set()
+
+    def connected(conn):
+        through_asyncio.add(conn.dialect.is_async)
+
+    async def refuse(tx, value=None):
+        raise KeyError
+
+    async def handler(message):
+        with suppress(KeyError):
+            await message.once("card", refuse)
+        await message.once("wallet", lambda tx: asyncio.sleep(0), undo=refuse)
+        raise KeyError
+
+    queue.send(1)
+    event.listen(Engine, "engine_connect", connected)
+    try:
+        assert asyncio.run(AsyncSqlQueue(db.url, "jobs", attempts=1).handle(handler))
+    finally:
+        event.remove(Engine, "engine_connect", connected)
+    assert "step 'wallet' was not undone" in queue.dead_letters()[0].error
+    assert through_asyncio == {True}
 
 
 @both_kinds
