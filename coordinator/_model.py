@@ -27,6 +27,7 @@ _UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 _NUMBER = r"[0-9]+(?:\.[0-9]+)?|\.[0-9]+"
 _PART = re.compile(rf"({_NUMBER})\s*(ms|s|m|h|d)\s*")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_DESCRIPTION = "_coordinator_description"
 
 
 def check_name(name: str, what: str) -> str:
@@ -121,11 +122,23 @@ def some(names: Sequence[str]) -> str:
 
 def describe(error: BaseException) -> str:
     """One line for a log or a record. It never raises, though the error's own `__str__` may."""
+    if _DESCRIPTION in vars(error):
+        return str(vars(error)[_DESCRIPTION])
     try:
         text = f"{type(error).__name__}: {error}"
     except BaseException:
         text = f"{type(error).__name__}: (its message cannot be shown)"
     return printable(text.removesuffix(": "), 1000)
+
+
+def described(error: BaseException) -> BaseException:
+    """The error, with its description kept, so that the engine's loop need not ask for it.
+
+    Call this where the host's code raised it: its `__str__` is the host's too, and may block.
+    """
+    vars(error).pop(_DESCRIPTION, None)  # The same object may be raised again, changed.
+    vars(error)[_DESCRIPTION] = describe(error)
+    return error
 
 
 def to_datetime(ms: int) -> datetime:

@@ -213,7 +213,8 @@ class Candidate:
             if isinstance(error, LeaseLost) and self.hold:
                 self.shared.keeper.lose(self.hold)
             passing = isinstance(error, Unavailable | LeaseLost)
-            if not passing and str(error) != str(trouble.error):
+            known = trouble.error is not None and describe(error) == describe(trouble.error)
+            if not (passing or known):
                 bug = None if isinstance(error, CoordinatorError) else error
                 self._emit(ERROR, "cannot stand", error=describe(error), exc_info=bug)
             trouble.error = error

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
 from coordinator._errors import ConfigError
-from coordinator._model import describe
+from coordinator._model import describe, described
 from coordinator._runtime import clock
 from coordinator._runtime.engine_loop import EngineLoop
 from coordinator._runtime.log_queue import queued_logs
@@ -167,7 +167,7 @@ class ThreadRuntime:
             try:
                 deliver((function(*args), None))
             except BaseException as error:
-                deliver((None, error))
+                deliver((None, described(error)))
 
         run = contextvars.copy_context().run
         threading.Thread(target=run, args=[work], name="coordinator-call", daemon=True).start()
@@ -186,7 +186,7 @@ class ThreadRuntime:
             try:
                 return await make(), None
             except BaseException as error:
-                return None, error
+                return None, described(error)
 
         def done(task: asyncio.Task[Outcome]) -> None:
             deliver((None, asyncio.CancelledError()) if task.cancelled() else task.result())

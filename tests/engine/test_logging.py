@@ -5,10 +5,13 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from coordinator import Coordinator
+from coordinator.fences import SqlFence
 from coordinator.testing import Cluster
 from tests.support import wait_for
 
@@ -64,6 +67,44 @@ def test_no_record_of_ours_or_of_a_driver_is_handled_on_the_engines_thread(gate,
         co.election("e").wait(30).state.put("k", 1)
     assert gate.of("term began")
     assert not [logger for thread, logger in gate.threads if thread == "coordinator"]
+
+
+class Watched(Exception):
+    """Showing an error is the host's code too. One that holds a Django queryset runs a query."""
+
+    def __str__(self):
+        self.args[0].add(threading.current_thread().name)
+        return "watched"
+
+
+@pytest.mark.parametrize("by", ["task", "async task", "exit", "undo", "callback", "fence"])
+def test_no_error_of_the_hosts_is_shown_on_the_engines_thread(gate, namespace, tmp_path, by):
+    threads, bank = set(), SqlFence(f"sqlite:///{tmp_path}/bank.db")
+
+    def fail(*_):
+        raise SystemExit(Watched(threads)) if by == "exit" else Watched(threads)
+
+    async def afail(run):
+        fail()
+
+    def undone(run):
+        bank.once(run, "charge", lambda tx: None, undo=fail)
+        raise KeyError
+
+    gate.open.set()
+    with closing(bank), Coordinator(f"memory://{namespace}") as co:
+        fence = SimpleNamespace(raise_to=fail, adopt=fail) if by == "fence" else bank
+        election = co.election("e", fences=[fence])
+        if by == "callback":
+            election.on_elected(fail)
+        else:
+            function = {"async task": afail, "undo": undone}.get(by, fail)
+            election.task(every="100ms", name="t")(function)
+        wait_for(lambda: any("watched" in record.getMessage() for record in gate.records))
+        if by == "fence":
+            with pytest.raises(TimeoutError, match="Watched: watched"):
+                election.wait(0.1)
+    assert threads and "coordinator" not in threads
 
 
 def test_records_past_the_bound_are_dropped_and_counted(gate, namespace, monkeypatch):
