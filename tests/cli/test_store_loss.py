@@ -168,3 +168,13 @@ def test_a_full_store_is_named_once_and_counted_each_time(make, fill, cause, nam
         wait_for(lambda: failures() >= 4)
     (said,) = logged(caplog, "store write failed")
     assert cause in said.lower().replace("namespace", "")
+
+
+def test_a_store_that_stays_full_is_named_again(namespace, caplog, monkeypatch):
+    monkeypatch.setattr("coordinator._runtime.background.COMPLAIN_EVERY", 0.5)
+    ran = []
+    with Redis() as server, Coordinator(server.url(namespace), ttl=4, drain=0) as co:
+        co.election("billing").task(name="charge", every="200ms")(ran.append)
+        wait_for(lambda: ran)
+        fill_redis(server)
+        wait_for(lambda: len(logged(caplog, "store write failed")) >= 2)

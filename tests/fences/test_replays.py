@@ -9,6 +9,7 @@ import pytest
 from sqlalchemy import exc
 
 from coordinator import ConfigError, Coordinator, aio
+from coordinator._admin import reports
 from coordinator.fences import FileFence, RedisFence, SqlFence
 from coordinator.queue import AsyncSqlQueue, SqlQueue
 from tests.support import wait_for
@@ -244,9 +245,9 @@ def test_an_undo_replay_drops_a_write_through_the_elections_own_term(db, namespa
 @only_sqlite
 @pytest.mark.parametrize("retry_on", [(), KeyError])
 def test_a_run_that_took_no_step_fails_without_the_database(db, cluster, tmp_path, retry_on):
-    fence, slots = SqlFence(db.url), set()
+    fence, slots, co = SqlFence(db.url), set(), cluster.coordinator("a")
 
-    @cluster.coordinator("a").election("e", fences=[fence]).task(every=10, retry_on=retry_on)
+    @co.election("e", fences=[fence]).task(every=10, retry_on=retry_on)
     def task(run):
         slots.add(run.scheduled_at)
         raise KeyError
@@ -256,6 +257,8 @@ def test_a_run_that_took_no_step_fails_without_the_database(db, cluster, tmp_pat
     (tmp_path / "bank.db").write_text("no longer a database" * 100)
     cluster.advance(35)
     assert len(slots) == 3
+    runs = co._runtime.run(reports.runs(co._client, "e"))  # An `Admin` cannot reach a cluster.
+    assert [run.get("outcome") for run in runs] == ["failed"] * (9 if retry_on else 3)
 
 
 def test_a_fence_of_the_users_own_keeps_no_steps_whatever_its_attributes(cluster):
@@ -357,6 +360,18 @@ def test_a_message_that_asks_to_come_back_runs_its_failed_step_again(db, by):
         if by == "raising":
             expire(db)
     assert db.notes() == ["warn", "card"]
+
+
+@only_sqlite
+def test_an_asyncio_handler_can_ask_for_its_message_to_come_back(db):
+    queue = AsyncSqlQueue(db.url, "jobs")
+
+    async def main():
+        await queue.send(1)
+        assert await queue.handle(lambda message: message.extend(0))
+        return await queue.receive()
+
+    assert asyncio.run(main()).attempt == 2
 
 
 def test_a_handler_that_cannot_have_done_its_work_leaves_the_message(db):
