@@ -53,6 +53,13 @@ def check_keep_output(value: KeepOutput) -> KeepOutput:
     return value
 
 
+def check_flag(value: bool, what: str) -> bool:
+    """Any text but the empty one would be true, even the "false" of an environment variable."""
+    if isinstance(value, str | bytes):
+        raise ConfigError(f"bad {what} {value!r:.40}: give True or False")
+    return bool(value)
+
+
 def check_node(node: str) -> str:
     if not (isinstance(node, str) and 0 < len(node) <= MAX_NODE and node.isprintable()):
         raise ConfigError(f"bad node {node!r:.300}: use 1 to {MAX_NODE} printable characters")

@@ -17,7 +17,15 @@ from coordinator._admin.history import Selection, history
 from coordinator._admin.names import require
 from coordinator._admin.status import read_status
 from coordinator._errors import ConfigError, Conflict
-from coordinator._model import Duration, Fence, check_election, check_node, seconds, to_ms
+from coordinator._model import (
+    Duration,
+    Fence,
+    check_election,
+    check_flag,
+    check_node,
+    seconds,
+    to_ms,
+)
 from coordinator._runtime.runtime import Runtime
 from coordinator._store import keys
 
@@ -159,6 +167,7 @@ class Operations:
         """
         client, action = self.client, Action(self.client, name, "trigger", by, reason)
         due, patience = _ms(slot, "slot"), seconds(timeout, "timeout")
+        check_flag(wait, "wait")
         await self._soon(require(client, name, task))
         if due is not None:
             await self._soon(runs.check_rerun(client, name, task, due))
@@ -211,6 +220,7 @@ class Operations:
         """Keep a node out of every election, across its restarts. `wait` is for it to have left."""
         action = Action(self.client, None, "cordon", by, reason)
         patience = seconds(timeout, "timeout")
+        force, wait = check_flag(force, "force"), check_flag(wait, "wait")
         result = await cordons.cordon(self.client, check_node(node), force, action, self._limit)
         late = (
             f"node {node!r} is cordoned, but has not left within {patience:g}s. It may still be "
@@ -226,6 +236,7 @@ class Operations:
     ) -> results.CordonResult:
         """Let a node stand again. With `force`, one that is not cordoned is no error."""
         action = Action(self.client, None, "uncordon", by, reason)
+        check_flag(force, "force")
         await self._soon(cordons.uncordon(self.client, check_node(node), force, action))
         return results.CordonResult(node, False, (), None)
 

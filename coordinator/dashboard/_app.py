@@ -45,6 +45,8 @@ def create_app(
         raise ConfigError(
             f"bad hosts {hosts!r:.200}: list names alone, such as ['ops.example.com']"
         )
+    if isinstance(controls, str | bytes):  # "false" would turn them on.
+        raise ConfigError(f"bad controls {controls!r:.40}: give True or False")
     if (controls or hosts) and not token:
         raise ConfigError(
             "controls, and any address but loopback, need a token: set COORDINATOR_DASHBOARD_TOKEN "

@@ -7,6 +7,7 @@ from sqlalchemy import Connection, Dialect, Table
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from coordinator._errors import ConfigError
+from coordinator._model import check_flag
 from coordinator._sql.connector import Connector, Right
 from coordinator._sql.database import Database, Source, is_async
 from coordinator._sql.implicit import fence_implicitly
@@ -36,7 +37,7 @@ class SqlFence(DatabaseFence):
     ) -> None:
         super().__init__(Database(url_or_engine, schema), fenced)
         self._tables: dict[str, Table] = {}
-        self._implicit = self._database.given if implicit else None
+        self._implicit = self._database.given if check_flag(implicit, "implicit") else None
         if self._implicit:
             fence_implicitly(self._implicit.engine, current_run.get, _find_right)
         elif implicit:

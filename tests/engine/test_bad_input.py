@@ -8,7 +8,9 @@ import pytest
 
 from coordinator import ConfigError, Coordinator
 from coordinator._model import seconds
+from coordinator.admin import Admin
 from coordinator.backend import Address
+from coordinator.dashboard import create_app
 from coordinator.fences import SqlFence
 
 
@@ -203,6 +205,25 @@ def test_text_for_a_flag_gets_a_warning(co, caplog):
     Coordinator("memory://", fast_failover="false")
     for option in ("overlap", "fast_failover"):
         assert f"{option}='false' is taken as True" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda admin: SqlFence("sqlite:///bank.db", implicit="false"),
+        lambda admin: create_app("memory://", token="t" * 16, controls="false"),
+        lambda admin: admin.trigger("e", "t", wait="false"),
+        lambda admin: admin.cordon("a", force="false"),
+        lambda admin: admin.cordon("a", wait="false"),
+        lambda admin: admin.uncordon("a", force="false"),
+    ],
+)
+def test_text_for_any_other_flag_is_refused(namespace, call):
+    with (
+        Admin(f"memory://{namespace}") as admin,
+        pytest.raises(ConfigError, match="'false': give True or False"),
+    ):
+        call(admin)
 
 
 @pytest.mark.parametrize(("size", "says"), [(2**20, "over 64 KiB"), (None, "did not end")])
