@@ -234,8 +234,10 @@ class Connector(ABC):
         return self.engine.connect()
 
     def execute(self, conn: Conn, sql: str, /, **params: Any) -> Any:
-        sql = sql.format(now=self.now, skip_locked=self.skip_locked)
-        return statements.execute(self.engine.dialect, conn, sql, params)
+        return statements.execute(self.engine.dialect, conn, self._filled(sql), params)
+
+    def _filled(self, sql: str) -> str:
+        return sql.format(now=self.now, skip_locked=self.skip_locked)
 
     def send(self, conn: Conn, sql: str) -> Any:
         return statements.send(self.engine.dialect, conn, sql)

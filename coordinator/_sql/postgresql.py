@@ -1,6 +1,7 @@
 """Fencing on PostgreSQL. The locks themselves are taken by the functions in ddl/postgresql/."""
 
 import re
+import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -118,14 +119,19 @@ def sqlstate(error: BaseException) -> str | None:
     return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
 
 
-def literal(value: str | int) -> str:
+def literal(value: str | int | None) -> str:
+    if value is None:
+        return "NULL"
     if isinstance(value, int):
         return str(value)
+    if not value.isascii():  # Escapes would not do: some encodings send a yen sign as a backslash.
+        tag = f"$q{secrets.token_hex(16)}$"
+        return tag + value + tag
     return "E'" + value.replace("\\", "\\\\").replace("'", "''") + "'"
 
 
 def _spelt(sql: str, params: Mapping[str, Any]) -> str:
-    """With its parameters written out, since statements that travel together can have none."""
+    """With its parameters written out, to travel as one message, alone or with others."""
     return re.sub(r":(\w+)", lambda found: literal(params[found[1]]), sql)
 
 
@@ -161,8 +167,13 @@ class PostgresConnector(Connector):
     def execute(self, conn: Conn, sql: str, /, **params: Any) -> Any:
         execute, sql = super().execute, self._placed(sql)
         if dbapi_of(conn).autocommit:
+            statement = partial(execute, conn, sql, **params)
+            if self.engine.driver == "pg8000" and isinstance(conn, Connection):
+                # It sends parameters after their statement, as a transaction of their own. A pooler
+                # may then give them to another session, and so to another client's statement.
+                statement = partial(conn.exec_driver_sql, _spelt(self._filled(sql), params))
             with self.within(conn):
-                return _until_serialized(partial(execute, conn, sql, **params))
+                return _until_serialized(statement)
         if not self._to_ours or (conn in guards and not guards[conn].lent):
             return execute(conn, sql, **params)
         settings = execute(conn, _TO_OURS, **self._to_ours).one()

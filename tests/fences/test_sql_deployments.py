@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import secrets
 from dataclasses import replace
 
@@ -99,7 +100,7 @@ def new_role(db, options=""):
     return role
 
 
-@but_pg8000
+@every_way
 @on_a_loop
 async def test_a_url_works_behind_pgbouncer(db, lead, postgresql, way):
     with PgBouncer(postgresql) as pool, Service(way, db.by(port=pool.members[0].port)) as service:
@@ -113,6 +114,21 @@ async def test_a_url_works_behind_pgbouncer(db, lead, postgresql, way):
             await service.write(fence.transaction(term), adding(f"fenced {n}"))
             await service.pass_on(f"handled {n}")
     assert len(db.notes()) == 16
+
+
+@every_way
+@on_a_loop
+async def test_senders_that_share_pgbouncers_sessions_store_their_own_text(db, postgresql, way):
+    keys = [f"{n} ' \\' $$ $q$ :key {{now}} % %s ¥'; --" for n in range(100)]
+    with PgBouncer(postgresql) as pool, Service(way, db.by(port=pool.members[0].port)) as service:
+
+        async def send(keys):
+            for key in keys:
+                await service.send(key, key=key)
+
+        await asyncio.gather(*(send(keys[start::4]) for start in range(4)))
+    stored = db.sql("SELECT key, body FROM coordinator_message")
+    assert {key: json.loads(body) for key, body in stored} == {key: key for key in keys}
 
 
 @every_way
@@ -301,4 +317,14 @@ async def test_any_server_encoding(db, lead, way, encoding):
         await service.handle(handler)
         (letter,) = await service.call(service.queue.dead_letters)
     assert ("short of 5 €" if encoding == "SQL_ASCII" else r"short of 5 \u20ac") in letter.error
+    db.sql(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+def test_text_stays_text_where_a_yen_sign_travels_as_a_backslash(db):
+    name = f"{db.by().database}_encoded"
+    db.sql(f"CREATE DATABASE {name} ENCODING 'EUC_JP' TEMPLATE template0")
+    with disposing(create_engine(db.by("pg8000", database=name))) as engine:
+        queue = SqlQueue(engine, "jobs")
+        assert queue.send(1, key="¥'; --")
+        assert queue.receive().key[1:] == "'; --"
     db.sql(f"DROP DATABASE {name} WITH (FORCE)")
