@@ -17,9 +17,9 @@ TESTS_OF_etcd := tests/backends -k 'etcd and not etcd3'
 TESTS_OF_zookeeper := $(CONFORMANCE) -k zookeeper
 TESTS_OF_postgresql := $(CONFORMANCE) -k postgresql
 TESTS_OF_mysql := $(CONFORMANCE) tests/backends/test_mysql.py tests/fences tests/queue -k mysql
-TESTS_OF_redis-server := $(CONFORMANCE) -k redis
+TESTS_OF_redis-server := $(CONFORMANCE) tests/backends/test_redis.py -k redis
 # Valkey comes with a program named redis-server.
-TESTS_OF_valkey-server := $(CONFORMANCE) -k redis
+TESTS_OF_valkey-server := $(TESTS_OF_redis-server)
 
 # The tests that lean hardest on each library. kazoo is held to one release, which `make test` has.
 LOWEST_TESTS := $(CONFORMANCE) tests/backends/test_etcd_security.py tests/cli/test_frame.py \

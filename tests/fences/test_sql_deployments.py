@@ -269,7 +269,10 @@ async def test_a_queue_replaces_connections_that_have_gone_silent(db, way, monke
             message = await service.call(service.queue.receive)
             proxy.silence()
             await service.write(message.transaction(), adding(message.body))
-    assert db.notes() == ["a", "b"]
+            await service.send("c")
+            proxy.silence()
+            await service.handle(lambda m: [m.once("add", service.function(adding(m.body)))])
+    assert db.notes() == ["a", "b", "c"]
 
 
 @but_pg8000
