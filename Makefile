@@ -26,6 +26,7 @@ LOWEST_TESTS := $(CONFORMANCE) tests/backends/test_etcd_security.py tests/cli/te
 	tests/cli/test_metrics.py tests/commands/test_crontab.py tests/engine/test_due_times.py \
 	tests/fences/test_fence_urls.py tests/fences/test_sql_steps.py tests/queue/test_queue.py \
 	tests/containers tests/django/test_django_writes.py tests/django/test_django_steps.py \
+	'tests/fences/test_sql_deployments.py::test_a_url_works_behind_pgbouncer[pg8000]' \
 	-k 'not zookeeper'
 
 # Tests start hundreds of Python processes, and each would compile the package again.
@@ -130,7 +131,8 @@ $(BIN)/pip:
 .tools/lowest/.done: pyproject.toml scripts/lowest_versions.py .venv/.dev
 	$(PYTHON) -m venv --clear .tools/lowest
 	$(BIN)/python scripts/lowest_versions.py $(EXTRAS) >.tools/lowest/pins.txt
-	grep -E '^(pytest|hypothesis|asyncpg|pg8000|psycopg2)' requirements/lock.txt >.tools/lowest/tools.txt
+	grep -E '^(pytest|hypothesis|asyncpg|psycopg2)' requirements/lock.txt >.tools/lowest/tools.txt
+	echo pg8000==1.29.8 >>.tools/lowest/tools.txt
 	.tools/lowest/bin/pip install --quiet --no-compile --constraint .tools/lowest/pins.txt \
 		--editable '.[$(EXTRAS)]' --requirement .tools/lowest/tools.txt
 	@touch $@

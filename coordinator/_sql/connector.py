@@ -209,6 +209,10 @@ class Connector(ABC):
         """Break a connection that is still in this block after `seconds`, or else `PATIENCE`."""
         return nullcontext()
 
+    def one_session(self, conn: Conn) -> AbstractContextManager[None]:
+        """Inside `alone`: have a pooler send each statement of this block, whole, to one server."""
+        return nullcontext()
+
     def end_remains(self, guard: Guard) -> None:
         """End what the server may still hold open of a transaction whose connection we broke."""
         return None
@@ -234,10 +238,8 @@ class Connector(ABC):
         return self.engine.connect()
 
     def execute(self, conn: Conn, sql: str, /, **params: Any) -> Any:
-        return statements.execute(self.engine.dialect, conn, self._filled(sql), params)
-
-    def _filled(self, sql: str) -> str:
-        return sql.format(now=self.now, skip_locked=self.skip_locked)
+        sql = sql.format(now=self.now, skip_locked=self.skip_locked)
+        return statements.execute(self.engine.dialect, conn, sql, params)
 
     def send(self, conn: Conn, sql: str) -> Any:
         return statements.send(self.engine.dialect, conn, sql)

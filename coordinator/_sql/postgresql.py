@@ -1,7 +1,6 @@
 """Fencing on PostgreSQL. The locks themselves are taken by the functions in ddl/postgresql/."""
 
 import re
-import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -41,6 +40,8 @@ _MISUSES = {"25P02": "a database error was swallowed", "34000": "a rollback happ
 
 GRACE = 0.5
 """Seconds at most that an older term's open transactions get before they are ended."""
+FROZEN = 5.0
+"""Seconds that the server waits for the COMMIT of a lone statement of ours, on pg8000."""
 
 # A held cursor is run by COMMIT, and this one raises. So the transaction cannot commit until we
 # close the cursor, and a transaction that has taken its place has no cursor to close.
@@ -119,19 +120,14 @@ def sqlstate(error: BaseException) -> str | None:
     return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
 
 
-def literal(value: str | int | None) -> str:
-    if value is None:
-        return "NULL"
+def literal(value: str | int) -> str:
     if isinstance(value, int):
         return str(value)
-    if not value.isascii():  # Escapes would not do: some encodings send a yen sign as a backslash.
-        tag = f"$q{secrets.token_hex(16)}$"
-        return tag + value + tag
     return "E'" + value.replace("\\", "\\\\").replace("'", "''") + "'"
 
 
 def _spelt(sql: str, params: Mapping[str, Any]) -> str:
-    """With its parameters written out, to travel as one message, alone or with others."""
+    """With its parameters written out, since statements that travel together can have none."""
     return re.sub(r":(\w+)", lambda found: literal(params[found[1]]), sql)
 
 
@@ -167,13 +163,13 @@ class PostgresConnector(Connector):
     def execute(self, conn: Conn, sql: str, /, **params: Any) -> Any:
         execute, sql = super().execute, self._placed(sql)
         if dbapi_of(conn).autocommit:
-            statement = partial(execute, conn, sql, **params)
-            if self.engine.driver == "pg8000" and isinstance(conn, Connection):
-                # It sends parameters after their statement, as a transaction of their own. A pooler
-                # may then give them to another session, and so to another client's statement.
-                statement = partial(conn.exec_driver_sql, _spelt(self._filled(sql), params))
+
+            def alone() -> Any:
+                with self.one_session(conn):
+                    return execute(conn, sql, **params)
+
             with self.within(conn):
-                return _until_serialized(statement)
+                return _until_serialized(alone)
         if not self._to_ours or (conn in guards and not guards[conn].lent):
             return execute(conn, sql, **params)
         settings = execute(conn, _TO_OURS, **self._to_ours).one()
@@ -206,6 +202,27 @@ class PostgresConnector(Connector):
         if self.engine.driver != "asyncpg":
             return Cutoff(partial(shut_down, driver.fileno), seconds)
         return on_loop(driver.terminate, seconds)
+
+    def one_session(self, conn: Conn) -> AbstractContextManager[None]:
+        # Only on a connection of our own: on the user's, COMMIT could end their transaction.
+        if self.engine.driver == "pg8000" and conn in exempt:
+            return self._briefly_in_transaction(conn)
+        return nullcontext()
+
+    @contextmanager
+    def _briefly_in_transaction(self, conn: Any) -> Iterator[None]:
+        """Outside a transaction, pg8000 sends a statement and its parameters as two, and a pooler
+        may give the parameters to another client's statement. The timeout frees the locks of a
+        process that freezes in here.
+        """
+        self.send(conn, f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '{FROZEN:g}s'")
+        try:
+            yield
+        except BaseException:
+            if not conn.invalidated:
+                self.send(conn, "ROLLBACK")
+            raise
+        self.send(conn, "COMMIT")
 
     def _login_errors(self) -> tuple[type[Exception], ...]:
         """With SQLAlchemy 2.0, a server that is starting or stopping answers with one of these."""

@@ -2,6 +2,8 @@
 
 import os
 import re
+from importlib import import_module
+from inspect import signature
 from itertools import cycle
 from typing import Any, TypeAlias
 from urllib.parse import urlencode
@@ -94,7 +96,9 @@ def _asyncpg(options: Options) -> tuple[Options, Options]:
 
 
 def _pg8000(options: Options) -> tuple[Options, Options]:
-    arguments: Options = {"startup_params": {"client_encoding": "utf8"}}
+    arguments: Options = {}
+    if "startup_params" in signature(import_module("pg8000").connect).parameters:  # From 1.31.3.
+        arguments["startup_params"] = {"client_encoding": "utf8"}
     if (mode := options.get("sslmode")) in _PG8000_TLS:
         arguments["ssl_context"] = _PG8000_TLS[mode]
         del options["sslmode"]

@@ -16,7 +16,7 @@ MAX_RETRIES = 1000
 
 def reflect(db: Connector, name: str) -> Table:
     schema, _, table = name.rpartition(".")
-    with db.alone(write=False) as conn, db.within(conn):
+    with db.alone(write=False) as conn, db.within(conn), db.one_session(conn):
         try:
             return Table(table, MetaData(), schema=schema or None, autoload_with=conn)
         except exc.NoSuchTableError:
