@@ -27,6 +27,7 @@ LOWEST_TESTS := $(CONFORMANCE) tests/backends/test_etcd_security.py tests/cli/te
 	tests/fences/test_fence_urls.py tests/fences/test_sql_steps.py tests/queue/test_queue.py \
 	tests/containers tests/django/test_django_writes.py tests/django/test_django_steps.py \
 	'tests/fences/test_sql_deployments.py::test_a_url_works_behind_pgbouncer[pg8000]' \
+	tests/fences/test_sql_deployments.py::test_no_release_of_pg8000_takes_sslmode_disable_for_a_demand_for_tls \
 	-k 'not zookeeper'
 
 # Tests start hundreds of Python processes, and each would compile the package again.

@@ -161,7 +161,7 @@ class PostgresConnector(Connector):
     """Whether the database is known to hold every character."""
 
     def execute(self, conn: Conn, sql: str, /, **params: Any) -> Any:
-        execute, sql = super().execute, self._placed(sql)
+        execute, sql = self._execute, self._placed(sql)
         if dbapi_of(conn).autocommit:
 
             def alone() -> Any:
@@ -177,6 +177,17 @@ class PostgresConnector(Connector):
         if settings[:2] != settings[2:]:
             execute(conn, _TO_THEIRS)
         return result
+
+    def _execute(self, conn: Conn, sql: str, /, **params: Any) -> Any:
+        try:
+            return super().execute(conn, sql, **params)
+        except UnicodeEncodeError as error:
+            if self.engine.driver == "pg8000" and isinstance(conn, Connection):
+                conn.invalidate()  # A reply is left unread, and would answer the next statement.
+            raise ConfigError(
+                f"the connection to '{self.name}' has the encoding {error.encoding}, which lacks "
+                f"{error.object[error.start]!a}: keep keys and step names to its characters"
+            ) from None
 
     def _placed(self, sql: str) -> str:
         """One of our own statements, with our schema before each of our tables and functions."""
@@ -215,11 +226,15 @@ class PostgresConnector(Connector):
         may give the parameters to another client's statement. The timeout frees the locks of a
         process that freezes in here.
         """
+        if not conn.in_transaction():
+            conn.begin()  # What a `begin` listener sets with SET LOCAL must not reach our BEGIN.
         self.send(conn, f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '{FROZEN:g}s'")
         try:
             yield
-        except BaseException:
-            if not conn.invalidated:
+        except BaseException as error:
+            if not isinstance(error, exc.DBAPIError):
+                conn.invalidate()  # The server did not refuse it, so a reply may be left unread.
+            elif not conn.invalidated:
                 self.send(conn, "ROLLBACK")
             raise
         self.send(conn, "COMMIT")
@@ -355,6 +370,7 @@ class PostgresConnector(Connector):
     @contextmanager
     def atomic(self, conn: Connection, *, write: bool) -> Iterator[None]:
         # With no transaction left open between statements, a frozen process holds no lock.
+        # On pg8000, `one_session` opens one for each statement, which the server ends in time.
         dbapi = dbapi_of(conn)
         if not (before := dbapi.autocommit):
             if self.engine.driver == "pg8000":  # It would send COMMIT with no transaction open.

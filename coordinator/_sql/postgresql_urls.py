@@ -97,9 +97,11 @@ def _asyncpg(options: Options) -> tuple[Options, Options]:
 
 def _pg8000(options: Options) -> tuple[Options, Options]:
     arguments: Options = {}
-    if "startup_params" in signature(import_module("pg8000").connect).parameters:  # From 1.31.3.
+    recent = "startup_params" in signature(import_module("pg8000").connect).parameters  # 1.31.3 on.
+    if recent:
         arguments["startup_params"] = {"client_encoding": "utf8"}
-    if (mode := options.get("sslmode")) in _PG8000_TLS:
+    # Some earlier releases take False as a demand for TLS, and with None never try it.
+    if (mode := options.get("sslmode", "")) in (_PG8000_TLS if recent else ["require"]):
         arguments["ssl_context"] = _PG8000_TLS[mode]
         del options["sslmode"]
     _only("pg8000", options, "application_name", *_PG8000_ONLY)

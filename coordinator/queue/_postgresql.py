@@ -1,7 +1,8 @@
 """The queue on PostgreSQL.
 
-Our own statements each commit by themselves, so that a frozen worker holds no lock. Whatever must
-be atomic is therefore one statement, or one call of a function in ddl/postgresql/.
+Our own statements each commit by themselves, so that a frozen worker holds no lock, or on pg8000
+only for seconds. Whatever must be atomic is therefore one statement, or one call of a function in
+ddl/postgresql/.
 """
 
 import asyncio

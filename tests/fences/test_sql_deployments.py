@@ -160,6 +160,18 @@ def test_a_send_that_freezes_on_pg8000_loses_its_locks(db):
     assert db.sql("SELECT body FROM coordinator_message") == [('"other"',)]
 
 
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2", "pg8000"])
+def test_a_tenant_that_a_begin_listener_sets_does_not_reach_our_statements(db, driver):
+    db.sql("CREATE SCHEMA tenant")
+    with disposing(create_engine(db.by(driver))) as engine:
+        event.listen(engine, "begin", lambda c: c.exec_driver_sql("SET LOCAL search_path = tenant"))
+        queue = SqlQueue(engine, "jobs")
+        queue.send("alone")
+        with engine.begin() as tx:
+            queue.send("with others", tx=tx)
+        assert [queue.receive().body for _ in range(2)] == ["alone", "with others"]
+
+
 @every_way
 @pytest.mark.parametrize("setting", ["search_path", "role"])
 @on_a_loop
@@ -221,6 +233,14 @@ async def test_options_that_work_elsewhere(db, lead, way, options):
         fence, _, term = lead(service.url)
         await service.write(fence.transaction(term), adding("a"))
     assert db.notes() == ["a"]
+
+
+def test_no_release_of_pg8000_takes_sslmode_disable_for_a_demand_for_tls(db):
+    try:
+        with contextlib.closing(SqlQueue(db.by("pg8000", query={"sslmode": "disable"}), "q")) as q:
+            assert q.send(1)
+    except ConfigError as refusal:
+        assert "option 'sslmode'" in str(refusal)
 
 
 @pytest.mark.parametrize("option", ["sslmode=require", "ssl=true"])
@@ -349,4 +369,23 @@ async def test_any_server_encoding(db, lead, way, encoding):
         await service.handle(handler)
         (letter,) = await service.call(service.queue.dead_letters)
     assert ("short of 5 €" if encoding == "SQL_ASCII" else r"short of 5 \u20ac") in letter.error
+    db.sql(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.mark.parametrize("in_transaction", [False, True])
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2", "pg8000"])
+def test_a_key_that_the_connection_cannot_encode_spoils_no_later_send(db, driver, in_transaction):
+    name = f"{db.by().database}_encoded"
+    db.sql(f"CREATE DATABASE {name} ENCODING 'LATIN1' TEMPLATE template0")
+    with disposing(create_engine(db.by(driver, database=name))) as engine:
+        queue = SqlQueue(engine, "jobs")
+        assert queue.send("before")
+        with (
+            pytest.raises(ConfigError, match="encoding"),
+            engine.begin() if in_transaction else contextlib.nullcontext() as tx,
+        ):
+            queue.send("refused", key="5 €", tx=tx)
+        assert queue.send("after")
+        assert [queue.receive().body, queue.receive().body] == ["before", "after"]
+        assert queue.receive() is None
     db.sql(f"DROP DATABASE {name} WITH (FORCE)")
