@@ -6,19 +6,20 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, exc
 
-from coordinator._errors import ConfigError, StaleToken
+from coordinator._errors import ConfigError, StaleToken, Unavailable
 from coordinator._runtime.events import report
 from coordinator._sql.connector import Connector, Right
 from coordinator._sql.guard import enclosing
-from coordinator._sql.statements import Conn
+from coordinator._sql.statements import Conn, reason
 from coordinator._sql.transaction import fenced
 from coordinator._steps.passes import Steps, drops_writes
 from coordinator._steps.sql_store import RUN, SqlStepStore
 from coordinator.queue._settings import QueueSettings
 from coordinator.queue._tables import HELD, Claimed, Tables, writers_of_message
 
+DELETE_TRIES = 5
 NO_ERROR = "not deleted in time"
 """The stored error of a message whose handler has raised none."""
 _ERROR = f"error = coalesce(error, '{NO_ERROR}')"
@@ -77,9 +78,20 @@ class Delivery:
         report(level, event, {"queue": self.queue.name, "message": self.id, **more}, cause)
 
     def delete(self, db: Connector) -> None:
-        if not (self.deleted or drops_writes(self.steps)):
-            with fenced(db, Finishing(self)):
-                pass
+        """The transaction holds no work of the user's, so it can be repeated after a clash."""
+        if self.deleted or drops_writes(self.steps):
+            return
+        for tries_left in reversed(range(DELETE_TRIES)):
+            try:
+                with fenced(db, Finishing(self)):
+                    return
+            except exc.DBAPIError as error:
+                if not db.passing(error):
+                    raise db.explain(error) from error
+                if not tries_left:
+                    raise Unavailable(
+                        f"{self} was not deleted ({reason(error)}): try again, or it comes back"
+                    ) from error
 
     def extend(self, db: Connector, seconds: float) -> None:
         right = Holding(self)

@@ -389,3 +389,30 @@ def test_a_key_that_the_connection_cannot_encode_spoils_no_later_send(db, driver
         assert [queue.receive().body, queue.receive().body] == ["before", "after"]
         assert queue.receive() is None
     db.sql(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@every_way
+@on_a_loop
+async def test_a_deletion_that_fails_to_serialize_is_tried_again_but_not_for_ever(db, way):
+    def clash(times):
+        db.sql(
+            "CREATE OR REPLACE FUNCTION clash() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN "
+            f"IF nextval('clashes') <= {times} THEN RAISE serialization_failure; END IF; "
+            "RETURN OLD; END $$"
+        )
+
+    with Service(way, db.url) as service:
+        await service.send("a")
+        message = await service.call(service.queue.receive)
+        db.sql("CREATE SEQUENCE clashes")
+        clash(1000)
+        db.sql(
+            "CREATE TRIGGER clash BEFORE DELETE ON coordinator_message "
+            "FOR EACH ROW EXECUTE FUNCTION clash()"
+        )
+        with pytest.raises(Unavailable, match="not deleted"):
+            await service.call(message.delete)
+        db.sql("ALTER SEQUENCE clashes RESTART")
+        clash(2)
+        await service.call(message.delete)
+    assert db.sql("SELECT count(*) FROM coordinator_message") == [(0,)]
