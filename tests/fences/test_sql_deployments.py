@@ -29,6 +29,15 @@ def db(database):
     return Db(database)
 
 
+@pytest.fixture
+def encoded(db, encoding):
+    """The name of a second database, in the test's `encoding`."""
+    name = f"{db.by().database}_encoded"
+    db.sql(f"CREATE DATABASE {name} ENCODING '{encoding}' TEMPLATE template0")
+    yield name
+    db.sql(f"DROP DATABASE {name} WITH (FORCE)")
+
+
 class Service:
     """A fence and a queue from one URL, used from sync or asyncio code through the same calls.
 
@@ -352,16 +361,13 @@ async def test_a_run_past_its_timeout_loses_its_connection_and_its_locks(
     ("way", "encoding"), [*((way, "SQL_ASCII") for way in WAYS), ("psycopg", "LATIN1")]
 )
 @on_a_loop
-async def test_any_server_encoding(db, lead, way, encoding):
-    name = f"{db.by().database}_encoded"
-    db.sql(f"CREATE DATABASE {name} ENCODING '{encoding}' TEMPLATE template0")
-
+async def test_any_server_encoding(db, lead, way, encoding, encoded):
     def handler(message):
         assert (message.body, message.key) == ("5 €", "clé")
         yield message.once("étape", service.function(lambda tx: []))
         raise ValueError("short of 5 €")
 
-    with Service(way, db.by(database=name)) as service:
+    with Service(way, db.by(database=encoded)) as service:
         fence, _, term = lead(service.url)
         await service.write(
             fence.transaction(term), lambda tx: [service.queue.send("5 €", key="clé", tx=tx)]
@@ -369,15 +375,15 @@ async def test_any_server_encoding(db, lead, way, encoding):
         await service.handle(handler)
         (letter,) = await service.call(service.queue.dead_letters)
     assert ("short of 5 €" if encoding == "SQL_ASCII" else r"short of 5 \u20ac") in letter.error
-    db.sql(f"DROP DATABASE {name} WITH (FORCE)")
 
 
 @pytest.mark.parametrize("in_transaction", [False, True])
 @pytest.mark.parametrize("driver", ["psycopg", "psycopg2", "pg8000"])
-def test_a_key_that_the_connection_cannot_encode_spoils_no_later_send(db, driver, in_transaction):
-    name = f"{db.by().database}_encoded"
-    db.sql(f"CREATE DATABASE {name} ENCODING 'LATIN1' TEMPLATE template0")
-    with disposing(create_engine(db.by(driver, database=name))) as engine:
+@pytest.mark.parametrize("encoding", ["LATIN1"])
+def test_a_key_that_the_connection_cannot_encode_spoils_no_later_send(
+    db, encoded, driver, in_transaction
+):
+    with disposing(create_engine(db.by(driver, database=encoded))) as engine:
         queue = SqlQueue(engine, "jobs")
         assert queue.send("before")
         with (
@@ -388,7 +394,18 @@ def test_a_key_that_the_connection_cannot_encode_spoils_no_later_send(db, driver
         assert queue.send("after")
         assert [queue.receive().body, queue.receive().body] == ["before", "after"]
         assert queue.receive() is None
-    db.sql(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.mark.parametrize("encoding", ["LATIN1"])
+def test_a_tables_name_that_pg8000_cannot_encode_spoils_no_later_send(db, lead, encoded):
+    with disposing(create_engine(db.by("pg8000", database=encoded))) as engine:
+        fence, _, term = lead(engine)
+        queue = SqlQueue(engine, "jobs")
+        assert queue.send("before")
+        with pytest.raises(ValueError, match="encod"):
+            fence.update(term, "€", {"id": 1}, lambda _: {})
+        assert queue.send("after")
+        assert [queue.receive().body, queue.receive().body] == ["before", "after"]
 
 
 @every_way
